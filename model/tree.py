@@ -1,6 +1,5 @@
 """The weight tree: where each of a checkpoint's tensors goes in it, and building it."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,10 +13,9 @@ from jitney.model.files.checkpoint import Tensor
 from jitney.model.layers.ends import end_slots
 from jitney.model.layers.slots import Slot
 from jitney.model.network import Weights
+from jitney.model.weights.aligned import aligned_empty
 from jitney.model.weights.pack import pack
 from jitney.model.weights.packed import Packed
-
-_LINE = 64  # bytes. On the CPU, JAX shares an array that is aligned to this instead of copying it.
 
 
 @dataclass(frozen=True)
@@ -84,9 +82,7 @@ def build(found: Sequence[Entry], tensors: Mapping[str, Tensor], *, dense: bool)
 
 
 def _dense(stack: Sequence[Tensor]) -> np.ndarray:
-    shape = (len(stack), *stack[0].shape)
-    spare = np.empty(math.prod(shape) + _LINE // 4, np.float32)
-    array = spare[-spare.ctypes.data % _LINE // 4 :][: math.prod(shape)].reshape(shape)
+    array = aligned_empty((len(stack), *stack[0].shape), np.float32)
     for layer, tensor in enumerate(stack):
         array[layer] = tensor.dense()
     return array

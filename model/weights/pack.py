@@ -18,12 +18,12 @@ from jaxtyping import Float, UInt16
 
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor, to_float32
+from jitney.model.weights.aligned import aligned_empty
 from jitney.model.weights.layouts import BLOCK, LAYOUTS, PANEL, Layout
 from jitney.model.weights.packed import Packed, Panels
 from jitney.model.weights.repack import REPACKERS, Blocks
 
 _PIECE_BYTES = 1 << 19
-_ALIGNMENT = 64  # `jax.device_put` on the CPU shares such an array instead of copying it.
 
 # The codes of a part, then its scales and subscales if it has them.
 _Arrays = list[np.ndarray]
@@ -90,11 +90,7 @@ def _allocate(layout: Layout, slots: int, shape: tuple[int, ...]) -> _Arrays:
     *experts, rows, columns = shape
 
     def field(count: int, dtype: type) -> np.ndarray:
-        sizes = (slots, *experts, -(-rows // PANEL), count * PANEL)
-        size = math.prod(sizes) * np.dtype(dtype).itemsize
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
-        return memory[start : start + size].view(dtype).reshape(sizes)
+        return aligned_empty((slots, *experts, -(-rows // PANEL), count * PANEL), dtype)
 
     if layout.name == "BF16":
         return [field(-(-columns // 2), np.uint32)]
