@@ -101,7 +101,7 @@ class _Parser:
         if kind in _FORMATS:
             return self.number(_FORMATS[kind])
         if kind == GGUFValueType.STRING:
-            return self.text(self.number("<Q"))
+            return self.texts(1)[0]
         if kind == GGUFValueType.ARRAY:
             return self.array(self.number("<I"), self.number("<Q"), depth)
         raise self.source.damaged(f"{self.part} has the unknown value type {kind}")
@@ -113,19 +113,32 @@ class _Parser:
         if depth == MAX_NESTING:
             raise self.source.damaged(f"{self.part} nests arrays more than {MAX_NESTING} deep")
         self.require(8 * count)
-        if kind == GGUFValueType.STRING:  # Vocabularies make this the hot loop.
-            return [self.text(int.from_bytes(self.take(8), "little")) for _ in range(count)]
+        if kind == GGUFValueType.STRING:
+            return self.texts(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
 
     def name(self) -> str:
         length = self.number("<Q")
         if length > MAX_NAME_BYTES:
             raise self.source.damaged(f"{self.part} has a name of {length:,} bytes")
-        return self.text(length)
+        return self.decoded([self.take(length)])[0]
 
-    def text(self, length: int) -> str:
+    def texts(self, count: int) -> list[str]:
+        """Vocabularies make this the hot loop, so it does without `take`."""
+        read, room, size, found = self.file.read, self.limit - self.position, 0, []
+        for _ in range(count):
+            length = int.from_bytes(read(8), "little")
+            size += 8 + length
+            if size > room:
+                break
+            found.append(read(length))
+        self.require(size)
+        self.position += size
+        return self.decoded(found)
+
+    def decoded(self, texts: list[bytes]) -> list[str]:
         try:
-            return self.take(length).decode()
+            return list(map(bytes.decode, texts))
         except UnicodeDecodeError:
             raise self.source.damaged(f"{self.part} has text that is not UTF-8") from None
 

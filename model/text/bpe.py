@@ -15,6 +15,8 @@ from jitney.model.text.pretokenizers import PreTokenizer
 from jitney.model.text.tokenizer import Span
 from jitney.model.text.vocabulary import BYTE_OF_CHARACTER
 
+_BAD_MERGE = "does not join two tokens of the vocabulary into a third"
+
 
 class PipelineEncoder:
     """Takes over a `tokenizers` pipeline, and turns off whatever would add, drop or randomize tokens."""
@@ -74,17 +76,21 @@ def flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 def byte_level_encoder(pieces: Sequence[str], merges: Sequence[str], rules: PreTokenizer) -> PipelineEncoder:
     """The encoder for a GGUF vocabulary, whose merges are written "left right"."""
-    ids = {piece: token for token, piece in enumerate(pieces)}
-    pairs = []
-    for merge in dict.fromkeys(merges):
-        cut = merge.find(" ", 1)
-        left, right = merge[:cut], merge[cut + 1 :]
-        # Checked here because the library can panic on these.
-        if cut < 0 or left not in ids or right not in ids or left + right not in ids:
-            raise JitneyError(f"the merge {merge[:80]!r} does not join two tokens of the vocabulary into a third")
-        pairs.append((left, right))
-    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, ignore_merges=rules.whole_words))
+    pipeline = tokenizers.Tokenizer(_merger(pieces, merges, rules.whole_words))
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     return PipelineEncoder(pipeline, True, lambda: json.dumps([pieces, merges, rules]).encode())
+
+
+def _merger(pieces: Sequence[str], merges: Sequence[str], whole_words: bool) -> tokenizers.models.BPE:
+    # The library finds the other faults itself, and much sooner than Python could, but it panics on this one.
+    longest = max(map(str.encode, merges), key=len, default=b"")
+    if len(longest.replace(b" ", b"", 1)) > max(map(len, map(str.encode, pieces))):
+        raise JitneyError(f"the merge {longest.decode()[:80]!r} {_BAD_MERGE}")
+    ids = dict(zip(pieces, range(len(pieces)), strict=True))
+    pairs = [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
+    try:
+        return tokenizers.models.BPE(ids, pairs, ignore_merges=whole_words)
+    except Exception as error:  # The library has no narrower class.
+        raise JitneyError(f"a merge {_BAD_MERGE}: {str(error)[:160]!r}") from error

@@ -9,7 +9,7 @@ import numpy as np
 from jitney.model.errors import JitneyError
 from jitney.model.text.bpe import flattened
 from jitney.model.text.from_folder import read_parts, tokenizer_file
-from jitney.model.text.from_gguf import NAMED_KEYS, PREFIX
+from jitney.model.text.from_gguf import NAMED_KEYS, PHI3_KEEP_SPACES, PREFIX
 from jitney.model.text.pretokenizers import CJK, CJK_RANGES, CONTRACTION, DIGIT, GPT2, LOWER, PRE_TOKENIZERS, UPPER
 from jitney.model.text.settings import FolderSettings, read_text
 from jitney.model.text.vocabulary import SPACE, Conventions, Kind, Vocabulary, padding_piece, spelled_endings
@@ -27,7 +27,7 @@ _NEVER_MERGED = -1e9
 
 
 def gguf_vocabulary(folder: str | Path, rows: int) -> dict[str, Any]:
-    """The `tokenizer.*` keys for a model with `rows` embeddings. A tokenizer that GGUF cannot express is refused."""
+    """The tokenizer's keys for a model with `rows` embeddings. A tokenizer that GGUF cannot express is refused."""
     file = tokenizer_file(Path(folder))
     vocabulary, conventions, _ = read_parts(file, FolderSettings(file.parent))
     pieces, kinds = _rows(vocabulary, rows)
@@ -42,7 +42,15 @@ def gguf_vocabulary(folder: str | Path, rows: int) -> dict[str, Any]:
         keys["scores"] = np.array((scores + [_NEVER_MERGED] * rows)[:rows], np.float32)
     keys |= {key: token for key, token in _special_ids(pieces, conventions).items() if token < rows}
     template = {"tokenizer.chat_template": conventions.chat_template} if conventions.chat_template else {}
-    return {PREFIX + key: value for key, value in keys.items()} | template
+    name = {"general.name": "Phi-3"} if _swallows_as_phi3(vocabulary) else {}
+    return {PREFIX + key: value for key, value in keys.items()} | template | name
+
+
+def _swallows_as_phi3(vocabulary: Vocabulary) -> bool:
+    """Only a model of that name can have markers that swallow whitespace, and llama.cpp then looks up four tokens."""
+    swallows = [marker.swallows_after for marker in vocabulary.markers]
+    phi3 = [marker.text not in PHI3_KEEP_SPACES for marker in vocabulary.markers]
+    return any(swallows) and swallows == phi3 and {*PHI3_KEEP_SPACES, "</s>"} <= set(vocabulary.pieces)
 
 
 def _rows(vocabulary: Vocabulary, rows: int) -> tuple[list[str], np.ndarray]:
@@ -90,11 +98,17 @@ def _patterns(step: dict[str, Any]) -> list[str]:
             return [GPT2] if step.get("use_regex", True) else []
         case {"type": "Digits"}:
             return [DIGIT if step["individual_digits"] else DIGIT + "+"]
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _isolates(step):
             for theirs, ours in _RESPELLINGS.items():
                 pattern = pattern.replace(theirs, ours)
             return [pattern]
     raise _inexpressible(f"its pre-tokenizer has the step {step}")
+
+
+def _isolates(split: dict[str, Any]) -> bool:
+    """Phi-4 keeps only the matches. That is the same for the known patterns that end so, which match all of a text."""
+    keeps_matches = split["behavior"] == "Removed" and split["invert"]
+    return split["behavior"] == "Isolated" or (keeps_matches and split["pattern"]["Regex"].endswith(r"|\s+"))
 
 
 def _scores_from_merges(file: Path, vocabulary: Vocabulary) -> list[float]:

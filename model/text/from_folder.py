@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -144,7 +145,9 @@ def _table(
         raise JitneyError("the tokenizer's vocabulary is empty, or holds an id far outside its size")
     size = max(ids) + 1
     all_pieces = [pieces[token] if token in pieces else padding_piece(token) for token in range(size)]
-    all_kinds = [kinds.get(token, Kind.NORMAL) if token in pieces else Kind.UNUSED for token in range(size)]
+    all_kinds: list[int] = [Kind.NORMAL] * size
+    for token, kind in {**dict.fromkeys(filterfalse(pieces.__contains__, range(size)), Kind.UNUSED), **kinds}.items():
+        all_kinds[token] = kind
     for token, entry in added.items():
         all_pieces[token] = entry.content
         if all_kinds[token] != Kind.UNKNOWN:

@@ -13,6 +13,8 @@ from jitney.model.text.vocabulary import SPECIAL, Conventions, Kind, Vocabulary,
 
 PREFIX = "tokenizer.ggml."
 NAMED_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
+# Phi-3's other markers swallow the whitespace after them, which only the model's name tells.
+PHI3_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 _ENDING_KEYS = ("eot_token_id", "eom_token_id", "fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id")
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 _NO_TOKEN = (-1, 2**32 - 1)
@@ -34,6 +36,14 @@ class GgufTokenizer:
             return f"its pre-tokenizer {self._pre[:80]!r} is not known"
         return None
 
+    def notices(self) -> tuple[str, ...]:
+        if self._model != "gpt2" or self._metadata.get(PREFIX + "pre"):
+            return ()
+        return (
+            f"the file names no pre-tokenizer ({PREFIX}pre), so text is split by llama.cpp's default rule, which may "
+            "not be the model's: to be sure, pass its tokenizer.json with --tokenizer",
+        )
+
     def has_vocabulary(self) -> bool:
         return PREFIX + "tokens" in self._metadata
 
@@ -44,17 +54,13 @@ class GgufTokenizer:
         types = self._numbers("token_type", "iu", len(pieces), Kind.NORMAL)
         if types.min() < min(Kind) or types.max() > max(Kind):
             raise JitneyError(f"{PREFIX}token_type holds a type outside {min(Kind)} to {max(Kind)}")
-        kinds = types.tolist()
-        for token in spelled_endings(pieces).values():
-            kinds[token] = Kind.CONTROL
-        # Phi-3's markers swallow the whitespace after them, which only the model's name tells.
-        name = self._value("general.name", str, "").lower()
-        keep_spaces = None if "phi-3" not in name and "phi3" not in name else ("<unk>", "<s>", "<|endoftext|>")
-        marked = (*SPECIAL, Kind.USER_DEFINED)
+        types = types.copy()
+        types[list(spelled_endings(pieces).values())] = Kind.CONTROL
+        kinds, name = types.tolist(), self._value("general.name", str, "").lower()
+        phi3 = "phi-3" in name or "phi3" in name
         markers = [
-            Marker(piece, token, kind in SPECIAL, swallows_after=keep_spaces is not None and piece not in keep_spaces)
-            for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True))
-            if kind in marked
+            Marker(pieces[at], at, kinds[at] in SPECIAL, swallows_after=phi3 and pieces[at] not in PHI3_KEEP_SPACES)
+            for at in np.flatnonzero(np.isin(types, (*SPECIAL, Kind.USER_DEFINED))).tolist()
         ]
         byte_level = self._model == "gpt2"
         space_prefix = not byte_level and self._value(PREFIX + "add_space_prefix", bool, True)

@@ -1,5 +1,6 @@
 """Finding and building a model's tokenizer."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,11 @@ def load_tokenizer(model: str | Path, *, tokenizer: str | Path | None = None) ->
     `tokenizer` takes the place of the model's own: a tokenizer.json, a tokenizer.model, or another model.
     """
     path = locate(model)
-    is_gguf = path.is_file() and not _is_tokenizer_file(path)
-    return tokenizer_for(path, open_gguf(path).metadata if is_gguf else None, tokenizer)
+    metadata = open_gguf(path).metadata if path.is_file() and not _is_tokenizer_file(path) else None
+    loaded = tokenizer_for(path, metadata, tokenizer)
+    for notice in tokenizer_notices(metadata, tokenizer):
+        warnings.warn(f"{path}: {notice}", stacklevel=2)
+    return loaded
 
 
 def tokenizer_for(path: Path, metadata: Mapping[str, Any] | None, override: str | Path | None = None) -> Tokenizer:
@@ -34,6 +38,11 @@ def tokenizer_for(path: Path, metadata: Mapping[str, Any] | None, override: str 
         return _from_gguf(path, GgufTokenizer(metadata))
     except JitneyError as error:
         raise JitneyError(f"{path}: {error}") from error
+
+
+def tokenizer_notices(metadata: Mapping[str, Any] | None, override: str | Path | None) -> tuple[str, ...]:
+    """What `tokenizer_for` has to guess, given the same arguments."""
+    return GgufTokenizer(metadata).notices() if metadata is not None and override is None else ()
 
 
 def _from_gguf(path: Path, source: GgufTokenizer) -> Tokenizer:

@@ -24,11 +24,15 @@ class Splitter:
     """Cuts markers out of texts, the longest marker first, as llama.cpp does."""
 
     def __init__(self, markers: Iterable[Marker]) -> None:
-        self._markers = sorted((marker for marker in markers if marker.text), key=lambda m: -len(m.text.encode()))
+        ordered = sorted((marker for marker in markers if marker.text), key=lambda m: -len(m.text.encode()))
+        # Gemma has thousands of markers that begin alike, and one search rules them all out.
+        self._by_start: dict[str, list[tuple[int, Marker]]] = {}
+        for rank, marker in enumerate(ordered):
+            self._by_start.setdefault(marker.text[:4], []).append((rank, marker))
 
     def split(self, text: str) -> list[Fragment]:
         fragments = [Fragment(0, len(text), None)]
-        for marker in self._markers:
+        for _, marker in sorted(entry for start, group in self._by_start.items() if start in text for entry in group):
             if marker.text in text:
                 fragments = [part for fragment in fragments for part in _cut(text, fragment, marker)]
         return [fragment for fragment in fragments if fragment.start < fragment.end]

@@ -1,10 +1,10 @@
 """The tokenizer's settings in a Hugging Face folder, as transformers 4 and 5 write them."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitney.model.errors import JitneyError
+from jitney.model.files.hf_folder import read_json
 from jitney.model.text.vocabulary import Conventions, Vocabulary, spelled_endings
 
 _NAMES = ("bos", "eos", "unk", "pad")
@@ -94,16 +94,7 @@ class FolderSettings:
 
     def _json(self, name: str) -> dict[str, Any]:
         path = self._folder / name
-        if not path.is_file():
-            return {}
-        text = read_text(path)
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise JitneyError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(value, dict):
-            raise JitneyError(f"{path} does not hold a JSON object")
-        return value
+        return read_json(path) if path.is_file() else {}
 
 
 def read_text(path: Path) -> str:

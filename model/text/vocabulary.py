@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import compress, count
 
 from jitney.model.text.markers import Marker
 
@@ -105,7 +106,7 @@ def padding_piece(token: int) -> str:
 
 def spelled_endings(pieces: Sequence[str]) -> dict[str, int]:
     """The tokens whose spelling says that they end a generation."""
-    found = {piece: token for token, piece in enumerate(pieces) if piece in _ENDINGS}
+    found = {pieces[token]: token for token in compress(count(), map(_ENDINGS.__contains__, pieces))}
     for piece in _false_endings(found):
         found.pop(piece, None)
     return found

@@ -7,6 +7,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.text.export import gguf_vocabulary
 from jitney.model.text.loading import load_tokenizer
+from jitney.model.text.pretokenizers import GPT2
 from support import text
 from support.data import TINY
 from support.text import BPE_FOLDER, SPM_FOLDER, copy_tokenizer
@@ -51,6 +52,28 @@ def test_llama_3_is_recognised(tmp_path):
     spec["model"]["ignore_merges"] = True
     metadata = gguf_vocabulary(copy_tokenizer(BPE_FOLDER, tmp_path, tokenizer=spec), 384)
     assert metadata["tokenizer.ggml.pre"] == "llama-bpe"
+
+
+def test_a_split_that_keeps_only_its_matches_is_recognised_if_it_matches_everything(tmp_path):
+    spec = json.loads((BPE_FOLDER / "tokenizer.json").read_text().replace(r"|\\p{N}|", r"|\\p{N}{1,3}|"))
+    split = spec["pre_tokenizer"]["pretokenizers"][0]
+    split |= {"behavior": "Removed", "invert": True}
+    metadata = gguf_vocabulary(copy_tokenizer(BPE_FOLDER, tmp_path, tokenizer=spec), 384)
+    assert metadata["tokenizer.ggml.pre"] == "dbrx"
+    assert text.from_metadata(metadata).encode(text.SAMPLE) == load_tokenizer(tmp_path).encode(text.SAMPLE)
+    split["pattern"]["Regex"] = GPT2
+    with pytest.raises(JitneyError, match="has the step"):
+        gguf_vocabulary(copy_tokenizer(BPE_FOLDER, tmp_path, tokenizer=spec), 384)
+
+
+def test_phi3s_markers_still_swallow_whitespace_once_exported(tmp_path):
+    def entry(content, rstrip):
+        return {"content": content, "special": True, "rstrip": rstrip}
+
+    added = {2: entry("</s>", True), 400: entry("<|user|>", True), 402: entry("<|endoftext|>", False)}
+    copy_tokenizer(SPM_FOLDER, tmp_path, tokenizer_config={"added_tokens_decoder": added})
+    exported = text.from_metadata(gguf_vocabulary(tmp_path, 403))
+    assert [exported.encode(text.PHI3_TEXT, parse_special=True)] == REFERENCES["llama.cpp"]["phi-3"]
 
 
 def test_every_stop_token_is_kept(tmp_path):

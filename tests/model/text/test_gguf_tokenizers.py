@@ -96,6 +96,8 @@ def test_a_byte_without_a_token_is_reported():
         ({"eos_token_id": 9999}, "eos_token_id is 9999"),
         ({"add_bos_token": "yes"}, "add_bos_token must be of type bool"),
         ({"merges": ["Hello Hello"]}, "'Hello Hello' does not join"),
+        ({"merges": ["q z"]}, "does not join.*qz"),
+        ({"merges": ["Hello"]}, "does not join"),
     ],
 )
 def test_malformed_metadata_is_named(keys, message):
