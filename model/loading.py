@@ -16,11 +16,12 @@ from jitney.model.files.hf_folder import open_folder
 from jitney.model.files.locate import locate
 from jitney.model.model import Model
 from jitney.model.settings import Settings
-from jitney.model.text.loading import tokenizer_for
+from jitney.model.text.loading import tokenizer_for, tokenizer_notices
 from jitney.model.weights.pack import expanded_types
 
 # Of the tensors that may be absent, llama.cpp reads these in every architecture.
 _ALWAYS_READ = ("output.weight",)
+_WRAPPER_KEYS = ("model_type", "quantization_config", "tie_word_embeddings")
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,12 @@ def load(model: str | Path, *, dtype: str | None = None, tokenizer: str | Path |
     path = locate(model)
     checkpoint = _open(path)
     plan = _plan(checkpoint)
-    text = tokenizer_for(path, None if path.is_dir() else checkpoint.metadata, tokenizer)
+    expanded = {} if dtype else expanded_types(plan.tensors.values())
+    _check_room(path, expanded)
+    metadata = None if path.is_dir() else checkpoint.metadata
+    text = tokenizer_for(path, metadata, tokenizer)
     weights = tree.build(plan.entries, plan.tensors, dense=dtype is not None)
-    notices = _notices(plan, packed=dtype is None)
+    notices = _notices(plan, expanded) + tokenizer_notices(metadata, tokenizer)
     seconds = time.perf_counter() - started
     return Model(plan.config, weights, text, path, checkpoint.files, checkpoint.metadata, notices, seconds)
 
@@ -81,8 +85,11 @@ def _translate(folder: Checkpoint, source: str) -> Checkpoint:
     by_type = {name: architecture for architecture in ARCHITECTURES.values() for name in architecture.model_types}
     model_type = outer.choice("model_type", by_type)
     architecture = by_type[model_type]
-    # A checkpoint that also takes images keeps its text model's settings apart.
-    hf = Settings({**architecture.model_types[model_type], **outer.section("text_config"), **outer.values}, source)
+    # A checkpoint that also takes images keeps its text model's settings apart, but the head is the wrapper's.
+    wrapper = {key: outer.raw(key) for key in _WRAPPER_KEYS if key in outer}
+    hf = Settings(
+        {**architecture.model_types[model_type], **outer.values, **outer.section("text_config"), **wrapper}, source
+    )
     hf.only("quantization_config", None)
     hf.only("is_causal", True)
     model = translation.start(hf, folder.tensors, architecture.renames)
@@ -122,10 +129,25 @@ def _lost_on_llama_cpp(checkpoint: Checkpoint, plan: _Plan) -> list[str]:
     return [name for name in used if name not in (*_ALWAYS_READ, *ARCHITECTURES[config.architecture].llama_cpp_reads)]
 
 
-def _notices(plan: _Plan, packed: bool) -> tuple[str, ...]:
+def _check_room(path: Path, expanded: dict[str, int]) -> None:
+    """A file of 2-bit weights grows fifteenfold, and the system would end the process before any notice is shown."""
+    if not expanded:
+        return
+    import psutil
+
+    size, memory = sum(expanded.values()), psutil.virtual_memory().total + psutil.swap_memory().total
+    if size > memory:
+        raise JitneyError(
+            f"{path}: {', '.join(expanded)} weights have no packed form, and as float32 they would take "
+            f"{size / 1e9:,.1f} GB of this machine's {memory / 1e9:,.1f} GB. "
+            "Use a type that stays packed, such as Q4_K_M."
+        )
+
+
+def _notices(plan: _Plan, expanded: dict[str, int]) -> tuple[str, ...]:
     notices = [
         f"{kind} weights have no packed form, so they are held as float32 and take {size / 1e6:,.1f} MB"
-        for kind, size in (expanded_types(plan.tensors.values()) if packed else {}).items()
+        for kind, size in expanded.items()
     ]
     if plan.unknown_keys:
         keys = ", ".join(repr(f"{plan.config.architecture}.{key}") for key in plan.unknown_keys[:8])

@@ -61,6 +61,9 @@ def configure(settings: Settings, tensors: Mapping[str, Tensor]) -> Config:
     settings.only("attention.sliding_window", 0)
     settings.raw("rope.dimension_sections")  # for text, the sections' positions are all the same
     config, period = read_config(settings, tensors), settings.integer("full_attention_interval", 4)
+    if (key := "attention.recurrent_layers") in settings:  # Later converters list the layers too.
+        listed = settings.choices(key, (True, False), settings.integer("block_count"))
+        period = _period(settings, key, listed[: config.layers])
     if config.layers % period:
         raise settings.refusal("full_attention_interval", f"but the {config.layers} layers must be whole periods")
     key_heads, value_heads = settings.integer("ssm.group_count"), settings.integer("ssm.time_step_rank")
@@ -74,10 +77,18 @@ def configure(settings: Settings, tensors: Mapping[str, Tensor]) -> Config:
     return replace(config, layer_kinds=tuple(kinds), period=period, deltanet=net)
 
 
+def _period(settings: Settings, key: str, recurrent: list[bool]) -> int:
+    period = [*recurrent, False].index(False) + 1
+    if len(recurrent) % period or recurrent != periodic(len(recurrent), period):
+        raise settings.refusal(key, "but must repeat a period that ends in its one layer of full attention")
+    return period
+
+
 def translate(model: Translation) -> None:
     hf = model.hf
     hf.only("hidden_act", "silu")
     hf.only("attn_output_gate", True)
+    hf.choice("output_gate_type", ("silu", "swish"), "silu")
     hf_config.translate_sizes(model)
     rope = rope_settings(hf)
     translate_rope(model, rope, partial=True)
@@ -85,9 +96,7 @@ def translate(model: Translation) -> None:
     recurrent = hf_config.layer_types(
         hf, "linear_attention", periodic(layers, hf.integer("full_attention_interval", 4))
     )
-    period = [*recurrent, False].index(False) + 1
-    if layers % period or recurrent != periodic(layers, period):
-        raise hf.refusal("layer_types", "but must repeat a period that ends in its one layer of full attention")
+    period = _period(hf, "layer_types", recurrent)
 
     key_heads, value_heads = hf.integer("linear_num_key_heads"), hf.integer("linear_num_value_heads")
     key_size, value_size = hf.integer("linear_key_head_dim"), hf.integer("linear_value_head_dim")

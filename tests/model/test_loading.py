@@ -2,17 +2,20 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
+import psutil
 import pytest
 
 from jitney.model.architectures import ARCHITECTURES
 from jitney.model.errors import JitneyError
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.gguf_writer import write_gguf
-from jitney.model.loading import convertible, load, open_checkpoint
+from jitney.model.loading import convertible, load, open_checkpoint, read_config
 from jitney.model.saving import checkpoint_of
+from jitney.model.text.loading import load_tokenizer
 from jitney.model.weights.packed import Packed
 from jitney.model.weights.unpack import unpack
 from support.data import TINY
@@ -104,6 +107,34 @@ def test_types_without_a_packed_form_and_unknown_settings_are_noticed(tmp_path):
     assert "llama.novel" in unknown
 
 
+def test_weights_that_would_outgrow_the_memory_as_float32_are_refused(tmp_path, monkeypatch):
+    for name in ("virtual_memory", "swap_memory"):
+        monkeypatch.setattr(psutil, name, lambda: SimpleNamespace(total=384 * 64))
+    head = tensor_of(np.zeros((384, 2 * 17), np.uint8), "MXFP4", (384, 64))
+    with pytest.raises(JitneyError, match=r"MXFP4 weights have no packed form.*Q4_K_M"):
+        load(rewritten(tmp_path, "llama", tensors={"output.weight": head}))
+
+
+def test_a_file_that_names_no_pre_tokenizer_is_noticed_unless_a_tokenizer_is_given(tmp_path):
+    path = rewritten(tmp_path, "llama", {"tokenizer.ggml.pre": ABSENT})
+    (notice,) = load(path).notices
+    assert "names no pre-tokenizer" in notice and "--tokenizer" in notice
+    assert not load(path, tokenizer=TINY / "llama" / "hf").notices
+    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
+        load_tokenizer(path)
+
+
+def test_a_window_that_spans_the_context_is_no_window(tmp_path):
+    path = rewritten(tmp_path, "phi3", {"phi3.attention.sliding_window": 262144})
+    assert read_config(path) == read_config(TINY / "phi3" / "hf")
+    convertible(open_checkpoint(path))
+
+
+def test_a_wrappers_settings_do_not_replace_its_text_models(tmp_path):
+    wrapped = Variant("gemma3", outer={"model_type": "gemma3", "sliding_window": 3, "hidden_size": None})
+    assert read_config(wrapped.write(tmp_path)) == read_config(TINY / "gemma3" / "hf")
+
+
 def test_a_key_that_older_converters_wrote_for_every_architecture_changes_nothing(tmp_path):
     model = load(rewritten(tmp_path, "qwen2", {"qwen2.use_parallel_residual": True}))
     assert (model.config, model.notices) == (load(TINY / "qwen2" / "model.gguf").config, ())
@@ -111,10 +142,13 @@ def test_a_key_that_older_converters_wrote_for_every_architecture_changes_nothin
 
 def test_next_token_prediction_blocks_are_skipped(tmp_path):
     metadata = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
+    metadata["qwen35.attention.recurrent_layers"] = np.arange(5) < 3
     extra = {"blk.4.nextn.eh_proj.weight": ones(64, 128), "blk.4.attn_norm.weight": ones(64)}
     model, plain = load(rewritten(tmp_path, "qwen35", metadata, extra)), load(TINY / "qwen35" / "model.gguf")
-    assert model.config == plain.config
+    assert (model.config, model.notices) == (plain.config, ())
     jax.tree.map(np.testing.assert_array_equal, model.weights, plain.weights)
+    with pytest.raises(JitneyError, match=r"recurrent_layers.*must repeat a period"):
+        load(rewritten(tmp_path, "qwen35", {"qwen35.attention.recurrent_layers": np.arange(4) != 1}))
 
 
 def test_only_longrope_makes_the_network_depend_on_the_context(tmp_path):
@@ -165,6 +199,7 @@ def without(name):
         (Variant("gemma3", {"use_bidirectional_attention": True}), "use_bidirectional_attention"),
         (Variant("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}), "list of 8 positive"),
         (Variant("qwen35", {"layer_types": ["full_attention", *["linear_attention"] * 3]}), "must repeat a period"),
+        (Variant("qwen35", {"output_gate_type": "sigmoid"}), "output_gate_type is 'sigmoid'"),
     ],
 )
 def test_folders_are_refused_by_name(variant, message, tmp_path):

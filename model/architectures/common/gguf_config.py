@@ -70,6 +70,8 @@ def read_config(
     head_size = settings.integer("attention.key_length", width // heads, high=MAX_HEAD_SIZE)
     settings.only("attention.value_length", head_size)
     context, window = settings.integer("context_length"), settings.integer("attention.sliding_window", 0, low=0)
+    if window >= context and not sliding_period:  # as in the files of Phi-3.5 and Phi-4-mini
+        window = 0
     kinds = _attention_kinds(settings, window, sliding_period)
     return Config(
         architecture=settings.prefix.removesuffix("."),
