@@ -1,12 +1,15 @@
 """The one place where a user's text file becomes text, and the check of a place to write."""
 
 import codecs
+import gzip
 import io
 import os
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from jitney.model.errors import JitneyError
 
@@ -14,15 +17,25 @@ STDIN = "-"
 BOM = "\ufeff"
 
 
-def read_text(path: str | Path, encoding: str = "utf-8", *, keep_crlf: bool = False) -> str:
-    """A file, or standard input for `-`, without its byte order mark. Line ends become "\\n" unless `keep_crlf`."""
-    text = read_exactly(path, encoding).removeprefix(BOM)
-    return text if keep_crlf else text.replace("\r\n", "\n").replace("\r", "\n")
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """A file's bytes, unpacked if its name ends in `.gz`."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield cast(BinaryIO, file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise JitneyError(f"cannot read {path}: {error}") from error
+
+
+def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+    """A file, or standard input for `-`, without its byte order mark. Line ends become "\\n"."""
+    return read_exactly(path, encoding).removeprefix(BOM).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_exactly(path: str | Path, encoding: str = "utf-8") -> str:
     """Every character of a file, or of standard input for `-`."""
-    data, name = sys.stdin.buffer.read() if str(path) == STDIN else Path(path).read_bytes(), name_of(path)
+    with nullcontext(sys.stdin.buffer) if str(path) == STDIN else opened(Path(path)) as file:
+        data, name = file.read(), name_of(path)
     with _decoding(name, encoding):
         text = data.decode(encoding)
     # UTF-16 without a byte order mark is valid UTF-8, with a NUL beside each letter.
@@ -68,5 +81,5 @@ def _decoding(name: str, encoding: str) -> Iterator[None]:
         if isinstance(error, UnicodeDecodeError):
             cause = f"byte 0x{error.object[error.start]:02x} at offset {error.start} cannot be decoded"
         raise JitneyError(
-            f"{name} is not {encoding} text: {cause}. Name its encoding with --encoding, such as cp1252 or utf-16."
+            f"{name} is not {encoding} text: {cause}. If it is text, name its --encoding, such as cp1252 or utf-16."
         ) from error

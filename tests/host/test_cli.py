@@ -117,7 +117,7 @@ def test_progress_in_a_log_is_brief(capsys):
 def test_text_files(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes("é\r\nb\rc".encode("utf-8-sig"))
-    assert (files.read_text(path), files.read_text(path, keep_crlf=True)) == ("é\nb\nc", "é\r\nb\rc")
+    assert (files.read_text(path), files.read_exactly(path)) == ("é\nb\nc", "\ufeffé\r\nb\rc")
     path.write_bytes("café au".encode("cp1252"))
     assert files.read_text(path, "cp1252") == "café au"
     with pytest.raises(JitneyError, match=r"a\.txt is not utf-8 text: byte 0xe9 at offset 3.*--encoding"):

@@ -3,7 +3,10 @@
 import json
 import shutil
 import signal
+from datetime import date
 
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 import jitney as api
@@ -194,6 +197,19 @@ def test_many_come_in_input_order_and_each_can_be_repeated_alone(session, tmp_pa
     assert "not used: topic" in result.err
 
 
+def test_a_table_may_mix_prompts_and_messages_and_an_id_may_be_a_date(session, tmp_path):
+    table = pyarrow.table(
+        {"id": [date(2020, 1, 2), None], "prompt": [PROMPT, ""], "messages": ["", json.dumps([user("a")])]}
+    )
+    pyarrow.csv.write_csv(table, tmp_path / "p.csv")
+    pyarrow.parquet.write_table(table, tmp_path / "p.parquet")
+    expected = [session.generate(prompt, max_tokens=3).tokens for prompt in (PROMPT, [user("a")])]
+    for name in ("p.csv", "p.parquet"):
+        rows = map(json.loads, generate("--prompts", tmp_path / name, "-n", 3, "--batch-size", 1).out.splitlines())
+        assert [(row["id"], row["tokens"]) for row in rows] == [("2020-01-02", expected[0]), (1, expected[1])]
+    assert "p.parquet, row 0" in generate("--prompts", tmp_path / "p.parquet", "-c", 4).refusal
+
+
 def test_an_existing_output_is_replaced_only_on_request_and_by_a_run_that_starts(session, tmp_path):
     source, out = tmp_path / "p.txt", tmp_path / "out.jsonl"
     source.write_text(f"\n{PROMPT}\n")
@@ -208,7 +224,7 @@ def test_an_existing_output_is_replaced_only_on_request_and_by_a_run_that_starts
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"question": "a"}', "it has question"),
+        ('{"question": "a"}', "it has 'question'"),
         ('{"prompt": "a", "messages": []}', "one of the fields"),
         ('{"prompt": 7}', "must be text"),
         ('{"messages": [{"role": "robot", "content": "a"}]}', "robot"),

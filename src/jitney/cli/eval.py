@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from jitney.cli import options, output
+from jitney.cli import REFUSED, options, output
 from jitney.model.errors import ComputeError, JitneyError
 
 # The short flags are left to the harness, where -t is --tasks and -c is --use_cache.
@@ -76,7 +76,7 @@ def _run(arguments: list[str]) -> str:
         with redirect_stdout(io.StringIO()) as printed:
             cli_evaluate()
     except SystemExit as exit_:  # its parser has printed the reason
-        raise typer.Exit(2 if exit_.code else 0) from None
+        raise typer.Exit(REFUSED if exit_.code else 0) from None
     except (JitneyError, ComputeError, MemoryError):
         raise
     except Exception as error:  # a task is the user's own configuration and code, and can fail in any way

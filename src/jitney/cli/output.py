@@ -11,8 +11,9 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import PurePath
 from typing import Any
+
+from jitney.scoring.records import spelled
 
 Update = Callable[[int, int], None]
 
@@ -46,7 +47,7 @@ def note(message: str) -> None:
 
 def to_json(value: Any) -> str:
     """One line of strict JSON, with floats in full. Dataclasses are objects, and a float that is not finite is null."""
-    return json.dumps(_plain(value), allow_nan=False)
+    return json.dumps(_plain(value), allow_nan=False, default=spelled)
 
 
 def print_json(value: Any) -> None:
@@ -113,4 +114,4 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return str(value) if isinstance(value, PurePath) else value
+    return value

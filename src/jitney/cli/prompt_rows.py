@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from jitney.cli import output
 from jitney.model.errors import JitneyError
-from jitney.scoring.readers import Record, read_records
+from jitney.scoring.readers import read_records
+from jitney.scoring.records import Record, as_list
 
 if TYPE_CHECKING:
     from jitney.model.text.chat import ChatPrompt
@@ -40,7 +41,7 @@ def read_prompts(path: Path, encoding: str, format: str | None, opening: list[An
     rows: list[PromptRow] = []
     unused: dict[str, None] = {}
     for number, record in enumerate(read_records(path, encoding=encoding, format=format)):
-        place = f"{path}, line {record.line}"
+        place = f"{path}, {record.place}"
         with _at(place):
             prompt = _prompt(record, opening, chat)
         rows.append(PromptRow(number if record.get("id") in (None, "") else record.get("id"), place, prompt))
@@ -55,13 +56,12 @@ def read_prompts(path: Path, encoding: str, format: str | None, opening: list[An
 def _prompt(record: Record, opening: list[Any], chat: bool) -> str | list[Any]:
     if record.problem:
         raise JitneyError(record.problem)
-    found = [name for name in _SOURCES if record.get(name) is not None]
+    found = record.filled(_SOURCES)
     if len(found) != 1:
-        filled = [name for name, value in record.fields.items() if value is not None]
-        raise JitneyError(f"a row needs one of the fields prompt and messages; it has {', '.join(filled) or 'none'}")
+        raise JitneyError(f"a row needs exactly one of the fields prompt, text and messages; it has {record.listed()}")
     value = record.get(found[0])
     if found == ["messages"]:
-        if not isinstance(value, list) or not value:
+        if not (value := as_list("messages", value)):
             raise JitneyError('messages must be a list of at least one {"role": ..., "content": ...}')
         if opening and isinstance(value[0], dict) and value[0].get("role") == "system":
             raise JitneyError("the row has a system message, and --system gives another")

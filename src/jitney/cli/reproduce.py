@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from jitney.cli import options, output
-
-DIFFERENT = 1
+from jitney.cli import FAILED, options, output
 
 
 def reproduce(
@@ -48,4 +46,4 @@ def reproduce(
         output.write(f"Not identical. The scores {scores}.\n")
         output.write("".join(f"  {difference}\n" for difference in found.differences))
     if not found.identical:
-        raise typer.Exit(DIFFERENT)
+        raise typer.Exit(FAILED)

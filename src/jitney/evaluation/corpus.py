@@ -12,6 +12,7 @@ from typing import Any
 from jitney import files
 from jitney.model.errors import JitneyError
 from jitney.scoring.readers import SUFFIXES, format_of, read_records
+from jitney.scoring.records import Record, as_text
 
 Source = str | os.PathLike[str] | Iterable[str]  # a text, a file, or rows
 
@@ -122,20 +123,20 @@ def _from_rows(rows: Iterable[str], protocol: str, join: str | None) -> list[str
 
 
 def _column(path: Path, kind: str, reading: Reading) -> Iterator[str]:
-    column = reading.text_column or "text"
     for record in read_records(path, encoding=reading.encoding, format=kind):
-        value, problem = record.get(column), record.problem
-        if problem is None and record.name(column) is None:
-            problem = f"the row has no field {column!r}; it has {record.listed()}, and --text-column names another"
-        elif problem is None and not isinstance(value, str):
-            problem = f"{column} must be text, not {'null' if value is None else type(value).__name__}"
-        if problem:
-            raise JitneyError(f"{path}, {record.place}: {problem}")
-        yield value
+        try:
+            yield _cell(record, reading.text_column or "text")
+        except JitneyError as error:
+            raise JitneyError(f"{path}, {record.place}: {error}") from error
+
+
+def _cell(record: Record, column: str) -> str:
+    if record.problem:
+        raise JitneyError(record.problem)
+    if record.name(column) is None:
+        raise JitneyError(f"the row has no field {column!r}; it has {record.listed()}, and --text-column names another")
+    return as_text(column, record.get(column))
 
 
 def _strings(rows: Any) -> Iterator[str]:
-    for index, row in enumerate(rows):
-        if not isinstance(row, str):
-            raise JitneyError(f"row {index} must be text, not {type(row).__name__}")
-        yield row
+    return (as_text(f"row {index}", row) for index, row in enumerate(rows))

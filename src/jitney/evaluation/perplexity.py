@@ -9,16 +9,16 @@ import numpy as np
 from jitney.engine.programs import bucket
 from jitney.engine.results import Route
 from jitney.engine.scorer import Scorer
-from jitney.evaluation import protocols, trial
+from jitney.evaluation import protocols, receipts, trial
 from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
 from jitney.evaluation.protocols import Plan, Protocol
 from jitney.evaluation.receipts import Record
 from jitney.evaluation.statistics import Figures
-from jitney.evaluation.trial import Progress, ScoreTimings, Trial
+from jitney.evaluation.trial import Trial
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
 from jitney.scoring.batching import automatic_batch_size
-from jitney.scoring.blocks import checked_batch_size
+from jitney.scoring.run import Progress, ScoreTimings, checked_batch_size
 from jitney.session import Session
 
 BUSY_CPU_TOKENS = 512  # a window of this many gains nothing from company
@@ -73,8 +73,7 @@ def measure(
         if progress:
             progress(done, total)
     found, own = run.outcome(plan, [np.concatenate([by_window[w] for w in passage]) for passage in plan.passages])
-    # Only on xla can the batch size change a bit.
-    own["environment"]["batch_size"] = None if run.session.route.backend == "native" else rows
+    own["environment"] = receipts.batched_environment(run.session, rows)
     receipt = trial.receipt("perplexity", corpus, protocol, plan) | own
     return Perplexity(**vars(found), timings=run.timings(), route=run.session.route, receipt=receipt)
 

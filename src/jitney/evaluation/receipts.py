@@ -92,6 +92,11 @@ def environment(session: Session) -> Record:
     }
 
 
+def batched_environment(session: Session, batch_size: int | None) -> Record:
+    """Only on xla can the batch size change a bit."""
+    return environment(session) | {"batch_size": None if session.route.backend == "native" else batch_size}
+
+
 class IdsDigest:
     """SHA-256 over sequences in order: of each, its length, its first scored index and its ids, as int32."""
 

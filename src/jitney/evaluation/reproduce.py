@@ -10,13 +10,14 @@ from typing import Any
 from jitney.evaluation import compare, perplexity, receipts
 from jitney.evaluation.corpus import Reading, Source, read_corpus
 from jitney.evaluation.receipts import Difference, Record
-from jitney.evaluation.trial import Progress, Trial, protocol_for
+from jitney.evaluation.trial import Trial, protocol_for
 from jitney.model.errors import JitneyError
 from jitney.model.loading import load
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
-from jitney.scoring import api, job
-from jitney.scoring.blocks import Options
+from jitney.scoring import api, identity, job
+from jitney.scoring.blocks import Options, RowScorer
+from jitney.scoring.run import Progress, session_for
 from jitney.session import Session
 
 Given = str | os.PathLike[str] | Model | Session
@@ -108,8 +109,12 @@ def _rows_scored(receipt: Record, opening: Iterable[Session], text: Any, progres
         raise JitneyError("a receipt of jitney.score holds no rows: give them, or the path of their file, as the text")
     settings = {field.name: _field(receipt, f"settings.{field.name}", object) for field in fields(Options)}
     batch_size = _field(receipt, "environment.batch_size", int | None)
-    rows = api.score(next(iter(opening)), text, batch_size=batch_size, keep_going=True, **settings)
-    return {"receipt": rows.receipt}
+    scorer, kind, encoding = RowScorer(next(iter(opening)), Options(**settings), keep_going=True), None, "utf-8"
+    if "input" in receipt:  # the first receipts of format 1 have none
+        kind = _field(receipt, "input.source.format", str | None)
+        encoding = _field(receipt, "input.source.encoding", str)
+        scorer.set_date(identity.date_of(receipt))
+    return {"receipt": api.score_rows(scorer, text, batch_size, kind, encoding).receipt}
 
 
 def _opened(result: Any) -> tuple[Record, Record]:
@@ -162,11 +167,9 @@ def _still_there(path: str | None, what: str) -> Path:
 
 
 def _session(record: Record, model: Given | None, tokenizer: str | Path | None, asked: dict[str, Any]) -> Session:
-    asked = {name: value for name, value in asked.items() if value is not None}
     if isinstance(model, Session):
-        if asked:
-            raise JitneyError(f"{', '.join(asked)} cannot be given with a session, which has its own")
-        return model
+        return session_for(model, None, asked)
+    asked = {name: value for name, value in asked.items() if value is not None}
     if not isinstance(model, Model):
         name = _still_there(_field(record, "model.path", str), "model") if model is None else os.fspath(model)
         dense = _field(record, "model.weights_in_memory", str | None)
@@ -178,6 +181,6 @@ def _session(record: Record, model: Given | None, tokenizer: str | Path | None, 
         recorded |= {"backend": "auto", "mesh": None}
     context = _field(record, "environment.context", int)
     try:
-        return Session(model, context=context, fallback=False, **recorded | asked)
+        return session_for(model, context, recorded | asked)
     except JitneyError as error:
         raise JitneyError(f"{error}. To run the result elsewhere, pass --device or --backend") from error

@@ -1,8 +1,8 @@
 """A model on a protocol's windows: what `perplexity` and `compare` share, from the session to the receipt."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,10 @@ from jitney.evaluation.corpus import Corpus
 from jitney.evaluation.protocols import Plan, Protocol
 from jitney.evaluation.receipts import Record
 from jitney.evaluation.statistics import Figures, PerPassage, figures
-from jitney.model.errors import ComputeError, JitneyError
+from jitney.model.errors import JitneyError
 from jitney.model.model import Model
+from jitney.scoring.run import Run, session_for
 from jitney.session import Session
-
-Progress = Callable[[int, int], object]  # told the scored tokens so far, and of how many
-
-
-@dataclass(frozen=True)
-class ScoreTimings:
-    """Seconds. Scoring is time on the device, without compiling."""
-
-    load_s: float
-    compile_s: float
-    score_s: float
 
 
 def protocol_for(
@@ -39,29 +29,16 @@ def protocol_for(
     return Protocol.checked(name, context, stride, windows, usual=usual, most=most)
 
 
-class Trial:
-    """`placement` holds keywords of `Session`, which are None where the caller left them out."""
-
+class Trial(Run):
     def __init__(self, model: Model | Session, protocol: Protocol, **placement: Any) -> None:
-        given = {name: value for name, value in placement.items() if value is not None}
-        if isinstance(model, Model):
-            model = Session(model, context=protocol.context, fallback=False, **given)
-        elif given:
-            raise JitneyError(f"{', '.join(given)} cannot be given with a session, which has its own")
-        self.session, self.model = model, model.model
-        self.scorer = model.scorer()
-        self._device = model.route.device
+        super().__init__(session_for(model, protocol.context, placement))
         # On xla, a prefix that an earlier call computed in another shape would change the last bits.
-        model.forget_prefix()
+        self.session.forget_prefix()
         receipts.start_hashing(self.model)
-
-    def timings(self) -> ScoreTimings:
-        return ScoreTimings(self.scorer.engine.load_s, self.scorer.compile_s, self.scorer.score_s)
 
     def outcome(self, plan: Plan, logprobs: PerPassage) -> tuple[Figures, Record]:
         """The figures, and the part of a receipt that is this model's."""
-        if self.session.route.device != self._device:
-            raise ComputeError(f"the session left {self._device} while it scored, so run it again where it is now")
+        self.check_device()
         found, digest = figures(logprobs, plan.words, plan.bytes), hashlib.sha256()
         for passage in logprobs:
             digest.update(np.asarray(passage, "<f4").tobytes())

@@ -11,8 +11,10 @@ from jitney.evaluation import receipts
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.scoring import identity
-from jitney.scoring.blocks import Options, RowScorer, checked_batch_size
-from jitney.scoring.readers import Record, read_records
+from jitney.scoring.blocks import Options, RowScorer
+from jitney.scoring.readers import read_records
+from jitney.scoring.records import Record
+from jitney.scoring.run import checked_batch_size, session_for
 from jitney.scoring.tally import Tally, hexadecimal
 from jitney.session import Session
 
@@ -47,17 +49,18 @@ def score(
     `rows` holds dicts and texts, or is the `pathlib.Path` of a file. `placement` holds keywords of `Session`, such as
     `precision` and `backend`, and goes only with a model.
     """
-    if not isinstance(model, Session):
-        model = Session(model, context=context, fallback=False, **placement)
-    elif placement:
-        raise JitneyError(f"{', '.join(placement)} cannot be given with a session, which has its own")
     options = Options(
         context, long, prefix_token, parse_special, text_column, id_column, keep_columns, token_logprobs, top_logprobs
     )
+    scorer = RowScorer(session_for(model, context, placement), options, keep_going)
+    return score_rows(scorer, rows, batch_size, format, encoding)
+
+
+def score_rows(scorer: RowScorer, rows: Any, batch_size: int | None, format: str | None, encoding: str) -> ScoredRows:
     is_file = isinstance(rows, os.PathLike)
-    records = read_records(Path(rows), encoding=encoding, format=format) if is_file else _records(rows)  # type: ignore[arg-type]
-    scorer, outputs, tally = RowScorer(model, options, keep_going), ScoredRows(), Tally()
-    receipts.start_hashing(model.model)
+    records = read_records(Path(rows), encoding=encoding, format=format) if is_file else _records(rows)
+    outputs, tally = ScoredRows(), Tally()
+    receipts.start_hashing(scorer.model)
     for block in scorer.blocks(enumerate(records), checked_batch_size(batch_size)):
         if block.bad:
             raise JitneyError(f"{block.bad.record.place}: {block.bad.error}")
@@ -67,9 +70,10 @@ def score(
     outputs.receipt = {
         "format": receipts.FORMAT,
         "kind": "rows",
-        "model": receipts.model_record(model),
+        "model": receipts.model_record(scorer.session),
+        "input": {"source": {"format": format, "encoding": encoding, "date": scorer.date}},
         "settings": asdict(scorer.options),
-        "environment": identity.environment(model, batch_size),
+        "environment": receipts.batched_environment(scorer.session, batch_size),
         "scored": {"ids": hexadecimal(tally.ids), "rows": tally.rows, "tokens": tally.tokens},
         "numbers": {"logprobs": hashlib.sha256(repr(logprobs).encode()).hexdigest()},
     }

@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from jitney.engine.results import Scores, Span
 from jitney.engine.settings import MOST_TOP_LOGPROBS, whole
-from jitney.model.errors import ComputeError, JitneyError
+from jitney.model.errors import JitneyError
 from jitney.scoring.batching import automatic_batch_size, score_spans
-from jitney.scoring.readers import Record
-from jitney.scoring.rows import LONG, Encoded, RowEncoder, prefix_token
-from jitney.session import MOST_ROWS, Session
+from jitney.scoring.records import Record
+from jitney.scoring.rows import LONG, Encoded, RowEncoder, prefix_token, template_date
+from jitney.scoring.run import Run
+from jitney.session import Session
 
 # A block is what is sorted, and what a kill can lose. These are its most rows and tokens for each row of a batch.
 BLOCK_ROWS, BLOCK_TOKENS = 32, 1024
@@ -69,17 +70,26 @@ class Block:
     bad: Row | None  # the row that cut the block short, and ends the run
 
 
-class RowScorer:
+class RowScorer(Run):
     def __init__(self, session: Session, options: Options, keep_going: bool = False) -> None:
-        self.session, self.options, self.keep_going = session, options.settled(session), keep_going
+        self.options, self.keep_going = options.settled(session), keep_going
         model, o = session.model, self.options
-        self.scorer = session.scorer(o.top_logprobs)
-        self._device = session.route.device
+        super().__init__(session, o.top_logprobs)
         self._taken = {*RESULTS, *TOKEN_RESULTS * bool(o.token_logprobs), *["top_logprobs"] * bool(o.top_logprobs)}
         assert o.context and o.prefix_token != "auto"
         self._encoder = RowEncoder(
             model.tokenizer, model.config.vocab_size, o.context, o.prefix_token, o.long, o.parse_special, o.text_column
         )
+        self.set_date(None)
+
+    @property
+    def date(self) -> str | None:
+        """The day that the chat template is told, in ISO 8601. None if it never asks."""
+        return self._encoder.day.isoformat() if self._encoder.day else None
+
+    def set_date(self, recorded: str | None) -> None:
+        """An earlier run's `date`, or None for today."""
+        self._encoder = replace(self._encoder, day=template_date(self.model.tokenizer, recorded))
 
     def blocks(self, records: Iterable[tuple[int, Record]], batch_size: int | None, done: int = 0) -> Iterator[Block]:
         """Blocks start small, so that results and mistakes show early.
@@ -128,8 +138,7 @@ class RowScorer:
             # A resumed job starts with an empty cache, and reusing a prefix would change the shapes and so the bits.
             self.session.forget_prefix()
         found = iter(score_spans(self.scorer, [span for row in rows for span in row.spans], batch_size))
-        if self.session.route.device != self._device:
-            raise ComputeError(f"the session left {self._device} while it scored, so run it again where it is now")
+        self.check_device()
         return Block(rows, [self._output(row, [next(found) for _ in row.spans]) for row in rows], bad)
 
     def _output(self, row: Row, windows: list[Scores]) -> dict[str, Any]:
@@ -156,7 +165,3 @@ class RowScorer:
                 for ids, values in zip(scores.top_ids.tolist(), scores.top_logprobs.tolist(), strict=True)
             ]
         return output | row.copied
-
-
-def checked_batch_size(batch_size: int | None) -> int | None:
-    return None if batch_size is None else whole("batch_size", batch_size, 1, MOST_ROWS)

@@ -12,7 +12,6 @@ from jitney.scoring.journal import Checkpoint, Header
 from jitney.scoring.output import Output
 from jitney.scoring.source import Source
 from jitney.scoring.tally import Tally, digest_term, hexadecimal, record_term
-from jitney.session import Session
 
 ARITHMETIC = ("precision", "backend", "long_rope")  # of the environment; the rest of it may change, and is recorded
 # After a bad row these may change, provided that the rows which are done come out as they did.
@@ -21,19 +20,15 @@ MENDABLE = ("shard.rows", "shard.records", "settings.context", "settings.long")
 _log = logging.getLogger("jitney")
 
 
-def environment(session: Session, batch_size: int | None) -> Record:
-    # Only on xla can the batch size change a bit.
-    return receipts.environment(session) | {"batch_size": None if session.route.backend == "native" else batch_size}
-
-
 def describe(scorer: RowScorer, source: Source, batch_size: int | None) -> Header:
     reading = {"path": str(source.path.absolute()), "format": source.format, "encoding": source.encoding}
+    environment = receipts.batched_environment(scorer.session, batch_size)
     return {
-        "input": {"sha256": receipts.file_digest(source.path), "source": reading},
+        "input": {"sha256": receipts.file_digest(source.path), "source": reading | {"date": scorer.date}},
         "model": receipts.model_record(scorer.session),
         "shard": asdict(source.shard),
         "settings": asdict(scorer.options),
-        "environments": [{"from_row": source.shard.start, "environment": environment(scorer.session, batch_size)}],
+        "environments": [{"from_row": source.shard.start, "environment": environment}],
     }
 
 
@@ -45,6 +40,11 @@ def changes(old: Header, new: Header) -> list[Difference]:
         return {key: header[key] for key in ("model", "shard", "settings")} | arithmetic
 
     return receipts.differences(decisive(old), decisive(new))
+
+
+def date_of(header: Header) -> str | None:
+    """The first jobs of format 1 have none."""
+    return header["input"].get("source", {}).get("date")
 
 
 def latest_environment(header: Header) -> Record:

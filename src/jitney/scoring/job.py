@@ -2,9 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -17,14 +16,14 @@ from jitney.evaluation import receipts
 from jitney.evaluation.receipts import Record
 from jitney.model.errors import JitneyError
 from jitney.scoring import identity
-from jitney.scoring.blocks import Block, Options, RowScorer, checked_batch_size
+from jitney.scoring.blocks import Block, Options, RowScorer
 from jitney.scoring.journal import Header
 from jitney.scoring.output import Output, locked
+from jitney.scoring.records import spelled
+from jitney.scoring.run import Progress, checked_batch_size
 from jitney.scoring.source import Source, survey
 from jitney.scoring.tally import Tally, hexadecimal
 from jitney.session import Session
-
-Progress = Callable[[int, int], object]  # told the rows so far, and of how many
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class _Start:
 
     done: int
     batch_size: int | None
+    date: str | None
 
 
 def run_job(
@@ -57,7 +57,7 @@ def run_job(
             header = _begin(output, scorer, source, batch_size, overwrite)
             environment = identity.latest_environment(header)
             kept = batch_size if environment["backend"] == "native" else environment["batch_size"]
-            start = _Start(output.checkpoint.tally.rows, kept)
+            start = _Start(output.checkpoint.tally.rows, kept, scorer.date)
         finally:
             _announced(scorer, start)
         for block in scorer.blocks(source.records(start.done), start.batch_size, start.done):
@@ -68,12 +68,7 @@ def run_job(
                 progress(output.checkpoint.tally.rows, source.shard.rows)
     if hexadecimal(output.checkpoint.tally.records) != source.shard.records:
         raise JitneyError(f"{source.path} changed while it was being scored; --overwrite starts over")
-    timings = {
-        "load_s": scorer.scorer.engine.load_s,
-        "compile_s": scorer.scorer.compile_s,
-        "score_s": scorer.scorer.score_s,
-    }
-    run = {"resumed": start.done, "timings": timings, "route": session.route}
+    run = {"resumed": start.done, "timings": asdict(scorer.timings()), "route": session.route}
     return {"output": str(path)} | run | identity.summary(header, output.checkpoint)
 
 
@@ -84,6 +79,7 @@ def rerun(session: Session, receipt: Record, path: Path, progress: Progress | No
     options = Options(**{field.name: receipt["settings"][field.name] for field in fields(Options)})
     with tempfile.TemporaryDirectory(prefix="jitney-") as folder:
         scorer, batch_size = RowScorer(session, options, keep_going=True), receipt["environment"]["batch_size"]
+        scorer.set_date(identity.date_of(receipt))
         summary = run_job(scorer, source, Path(folder, "scores.jsonl"), batch_size=batch_size, progress=progress)
     assert summary
     return summary | {"output": None}
@@ -91,6 +87,8 @@ def rerun(session: Session, receipt: Record, path: Path, progress: Progress | No
 
 def _begin(output: Output, scorer: RowScorer, source: Source, batch_size: int | None, overwrite: bool) -> Header:
     old = None if overwrite else output.recover(whole_blocks=scorer.session.route.backend != "native")
+    if old:
+        scorer.set_date(identity.date_of(old))
     header = identity.describe(scorer, source, batch_size)
     if old:
         header = identity.continued(output, old, header, scorer, source)
@@ -102,6 +100,7 @@ def _follow(scorer: RowScorer, source: Source) -> None:
     start = _announced(scorer, None)
     if start is None:
         raise JitneyError("the first process refused the job, and says why")
+    scorer.set_date(start.date)
     for block in scorer.blocks(source.records(start.done), start.batch_size, start.done):
         _stop_if_bad(source, block)
 
@@ -110,9 +109,9 @@ def _announced(scorer: RowScorer, start: _Start | None) -> _Start | None:
     """The first process's `start`, which is None if it has refused the job."""
     if scorer.scorer.engine.placement.processes == 1:
         return start
-    message = np.array([start.done, start.batch_size or 0] if start else [-1, 0], np.int32)
-    done, batch_size = multihost_utils.broadcast_one_to_all(message).tolist()
-    return None if done < 0 else _Start(done, batch_size or None)
+    known = [start.done, start.batch_size or 0, int((start.date or "0").replace("-", ""))] if start else [-1, 0, 0]
+    done, batch_size, date = multihost_utils.broadcast_one_to_all(np.array(known, np.int32)).tolist()
+    return None if done < 0 else _Start(done, batch_size or None, str(date) if date else None)
 
 
 def _stop_if_bad(source: Source, block: Block) -> None:
@@ -131,12 +130,7 @@ def _tally(block: Block) -> Tally:
 def _line(output: dict[str, Any]) -> bytes:
     """Strict JSON in ASCII, so that no reader ends the line early and no terminal acts on it."""
     try:
-        text = json.dumps(output, allow_nan=False, default=_spelled)
+        text = json.dumps(output, allow_nan=False, default=spelled)
     except ValueError:
-        text = json.dumps(json.loads(json.dumps(output, default=_spelled), parse_constant=lambda _: None))
+        text = json.dumps(json.loads(json.dumps(output, default=spelled), parse_constant=lambda _: None))
     return f"{text}\n".encode()
-
-
-def _spelled(value: Any) -> str:
-    """Parquet's bytes, dates and decimals."""
-    return value.hex() if isinstance(value, bytes) else value.isoformat() if hasattr(value, "isoformat") else str(value)

@@ -1,5 +1,6 @@
 """Joins the outputs of a job's shards into what the unsharded job would have written."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -32,6 +33,12 @@ def merge(paths: Sequence[Path], path: Path, *, overwrite: bool = False) -> Reco
     journals = {Journal(given).path for given in paths}
     parts = sorted((_part(given) for given in paths if given not in journals), key=lambda part: part.shard.index)
     _check_complete(parts)
+    if len(dates := {date for part in parts if (date := identity.date_of(part.header))}) > 1:
+        logging.getLogger("jitney").warning(
+            "the chat template writes the date, and the shards began on %s: "
+            "any rows of messages were scored with their own shard's date",
+            " and ".join(sorted(dates)),
+        )
     total = sum((part.end.tally for part in parts), Tally())
     environments = [entry for part in parts if part.shard.rows for entry in part.header["environments"]]
     header = parts[0].header | {

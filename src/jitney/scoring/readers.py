@@ -1,18 +1,17 @@
 """Streams the rows of JSON Lines, CSV, TSV, Parquet and plain text files."""
 
 import csv
-import gzip
 import io
 import itertools
 import json
 import re
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jitney import files
 from jitney.model.errors import JitneyError
+from jitney.scoring.records import Record
 
 SUFFIXES = {
     "jsonl": (".jsonl", ".ndjson", ".json"),
@@ -27,34 +26,6 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _WRONG_ENCODING = "holds NULs, or bytes that are not text in this encoding: name the file's with --encoding"
 # With one column, a spreadsheet leaves commas unquoted wherever its delimiter is a semicolon, and the reverse.
 _NO_DELIMITER = "\x1f"
-
-
-@dataclass(frozen=True)
-class Record:
-    """One row. If it could not be read, `problem` says why, and the rows after it are still good."""
-
-    line: int  # where it starts, from 1; or where there are no lines, its index
-    fields: Mapping[str, Any]
-    problem: str | None = None
-    unit: str = "line"
-
-    @property
-    def place(self) -> str:
-        return f"{self.unit} {self.line}"
-
-    def listed(self) -> str:
-        return ", ".join(map(repr, self.fields)) or "none"
-
-    def name(self, wanted: str) -> str | None:
-        """The row's own spelling of a field's name, which may differ in case."""
-        if wanted in self.fields:
-            return wanted
-        folded = wanted.casefold()
-        return next((name for name in self.fields if str(name).casefold() == folded), None)
-
-    def get(self, wanted: str) -> Any:
-        name = self.name(wanted)
-        return None if name is None else self.fields[name]
 
 
 def format_of(path: Path, given: str | None = None) -> str:
@@ -77,24 +48,24 @@ def read_records(path: Path, *, encoding: str = "utf-8", format: str | None = No
             yield from _table(path, _lines(path, encoding), "," if kind == "csv" else "\t")
         else:
             yield from _line_records(_lines(path, encoding), kind == "jsonl")
-    except (OSError, EOFError, zlib.error) as error:
-        raise JitneyError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    except OSError as error:
+        raise JitneyError(f"cannot read {path}: {error.strerror or error}") from error
     except UnicodeError as error:
         raise JitneyError(f"{path} is not {encoding} text ({error}); name its encoding with --encoding") from error
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     """Lines end at LF, CRLF or CR, all of which become LF, and not at Unicode's other separators."""
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
+    with files.opened(path) as raw:
         try:
-            text = io.TextIOWrapper(raw, encoding, "surrogateescape")  # type: ignore[arg-type]
+            text = io.TextIOWrapper(raw, encoding, "surrogateescape")
         except LookupError:
             raise JitneyError(f"unknown encoding {encoding!r}; examples are utf-8, cp1252 and utf-16") from None
         with text:
             for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
                 if len(line) == LONGEST_LINE:
                     raise JitneyError(f"{path}, line {number}: the line is longer than {LONGEST_LINE:,} characters")
-                yield line.removeprefix("\ufeff")  # not only on the first: files get concatenated
+                yield line.removeprefix(files.BOM)  # not only on the first: files get concatenated
 
 
 def _line_records(lines: Iterable[str], is_json: bool) -> Iterator[Record]:

@@ -1,14 +1,14 @@
 """The forms of a row, as spans of ids. The rules are lm-evaluation-harness's wherever it has one."""
 
-import json
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Literal
 
 from jitney.engine.results import Span
 from jitney.engine.settings import checked_ids, whole
 from jitney.model.errors import JitneyError
 from jitney.model.text.tokenizer import Tokenizer
-from jitney.scoring.readers import Record
+from jitney.scoring.records import Record, as_list, as_text
 
 LONG = ("error", "truncate", "rolling")
 FORMS = ("text", "continuation", "messages", "tokens")
@@ -20,6 +20,16 @@ def prefix_token(tokenizer: Tokenizer, choice: int | Literal["auto"] | None = "a
     if choice == "auto":
         return tokenizer.prefix_id
     return None if choice is None else whole("the prefix token", choice, 0, tokenizer.size - 1)
+
+
+def template_date(tokenizer: Tokenizer, recorded: str | None = None) -> date | None:
+    """The `recorded` day or else today, if the chat template reads the clock. One day serves for all rows of a job."""
+    if "strftime_now" not in (tokenizer.chat_template or ""):
+        return None
+    try:
+        return date.today() if recorded is None else date.fromisoformat(recorded)
+    except (TypeError, ValueError):
+        raise JitneyError(f"the recorded date, {recorded!r}, is damaged") from None
 
 
 def text_span(tokenizer: Tokenizer, text: str, prefix: int | None, *, parse_special: bool = False) -> Span:
@@ -71,6 +81,7 @@ class RowEncoder:
     long: str = "error"
     parse_special: bool = False
     text_column: str | None = None
+    day: date | None = None  # for the chat template
 
     def encode(self, record: Record) -> Encoded:
         span, text, offsets = self._whole(record)
@@ -100,17 +111,18 @@ class RowEncoder:
         form = self._form(record)
         value = record.get(self.text_column or form)
         if form == "text":
-            return self._pair("", _text(self.text_column or form, value))
+            return self._pair("", as_text(self.text_column or form, value))
         if form == "tokens":
-            return Span(_list(form, value)), None, None
+            return Span(as_list(form, value)), None, None
         if form == "messages":
-            return Span(*self.tokenizer.encode_reply(_list(form, value))), None, None
+            clock: dict[str, Any] = {"strftime_now": self.day.strftime} if self.day else {}
+            return Span(*self.tokenizer.encode_reply(as_list(form, value), **clock)), None, None
         context = record.get("context")
         if isinstance(context, str) and isinstance(value, str):
             return self._pair(context, value)
         if isinstance(context, str) or isinstance(value, str) or context is None:
             raise JitneyError("a row needs both context and continuation, as two texts or as two lists of ids")
-        before, after = _list("context", context), _list(form, value)
+        before, after = as_list("context", context), as_list(form, value)
         span = Span(before + after, len(before)) if before else _after_prefix(self.tokenizer, after, self.prefix)
         return span, None, None
 
@@ -123,12 +135,9 @@ class RowEncoder:
         return span, context[kept:] + continuation if first_is_scored else None, offsets
 
     def _form(self, record: Record) -> str:
-        if self.text_column:
-            found = ["text"] if record.name(self.text_column) else []
-        else:
-            # A table that mixes forms has nulls or empty cells in the columns of the others.
-            named = [form for form in FORMS if record.name(form)]
-            found = [form for form in named if _is_filled(record.get(form))] or named[:1]
+        if self.text_column and record.name(self.text_column):
+            return "text"
+        found = [] if self.text_column else record.filled(FORMS)
         if len(found) > 1:
             raise JitneyError(f"the row has both {found[0]} and {found[1]}; keep one, or pass --text-column")
         if not found:
@@ -159,26 +168,3 @@ def _pair(
 def _after_prefix(tokenizer: Tokenizer, ids: list[int], prefix: int | None) -> Span:
     has_it = ids[:1] == [prefix] and prefix in (tokenizer.bos_id, tokenizer.eos_id)
     return Span(ids if prefix is None or has_it else [prefix, *ids])
-
-
-def _is_filled(value: Any) -> bool:
-    """An array would answer a comparison element by element."""
-    return bool(value) if isinstance(value, str) else value is not None
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise JitneyError(f"{name} must be text, not {'null' if value is None else type(value).__name__}")
-    return value
-
-
-def _list(name: str, value: Any) -> list[Any]:
-    """A cell of a table spells its list in JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise JitneyError(f"{name} must be a list, or a list spelled in JSON") from None
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list | tuple):
-        raise JitneyError(f"{name} must be a list, not {'null' if value is None else type(value).__name__}")
-    return list(value)

@@ -4,10 +4,12 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from jitney.model.errors import JitneyError
-from jitney.scoring.readers import Record, format_of, read_records
+from jitney.scoring.readers import format_of, read_records
+from jitney.scoring.records import Record
 from jitney.scoring.tally import hexadecimal, record_term
 
 
@@ -43,14 +45,12 @@ def survey(path: Path, format: str | None = None, encoding: str = "utf-8", shard
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise JitneyError(f"the input {path} must be an ordinary file, because a job reads it more than once")
     index, count, format = int(parts[1]), int(parts[2]), format_of(path, format)
-    start, stop = 0, None
+    read, start, stop = partial(read_records, path, encoding=encoding, format=format), 0, None
     if count > 1:
-        total = sum(1 for _ in read_records(path, encoding=encoding, format=format))
+        total = sum(1 for _ in read())
         start, stop = index * total // count, (index + 1) * total // count
     rows = digest = 0
-    for number, record in itertools.islice(
-        enumerate(read_records(path, encoding=encoding, format=format)), start, stop
-    ):
+    for number, record in itertools.islice(enumerate(read()), start, stop):
         rows, digest = rows + 1, digest + record_term(number, record)
     if not (total if count > 1 else rows):
         raise JitneyError(f"{path} has no rows" + (" below its header" if format in ("csv", "tsv") else ""))

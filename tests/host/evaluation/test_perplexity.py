@@ -1,13 +1,17 @@
 import csv
+import gzip
 import hashlib
 import json
 import runpy
+from dataclasses import replace
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 import jitney
+from jitney.engine.scorer import Scorer
 from support.backends import needs_native
 from support.cli import jitney as command
 from support.data import shared_file
@@ -97,6 +101,25 @@ def test_a_text_as_windows_saves_it(tmp_path, data, encoding, changes):
         assert exact.nll != clean.nll
 
 
+def test_a_gzipped_text_is_that_text(tmp_path):
+    (path := tmp_path / "corpus.txt.gz").write_bytes(gzip.compress(TEXT.encode()))
+    assert jitney.perplexity(session(), path).nll == jitney.perplexity(session(), TEXT).nll
+
+
+def test_a_session_that_leaves_its_device_gives_no_result(monkeypatch):
+    route, batch = jitney.Session.route, Scorer.batch
+
+    def leaving(*arguments):
+        monkeypatch.setattr(jitney.Session, "route", route)
+        return batch(*arguments)
+
+    monkeypatch.setattr(Scorer, "batch", leaving)
+    for verb in (partial(jitney.perplexity, text=TEXT), partial(jitney.score, rows=["a"] * 8)):
+        monkeypatch.setattr(jitney.Session, "route", replace(session().route, device="gpu"))
+        with pytest.raises(jitney.ComputeError, match="the session left gpu"):
+            verb(session())
+
+
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
 def test_data_sets(tmp_path, name):
     path, rows = tmp_path / name, [{"id": at, "Body": row} for at, row in enumerate(ROWS)]
@@ -126,6 +149,7 @@ def test_join_reads_escapes_and_the_lines_of_plain_text():
     [
         ("a.txt", b"", (), "is empty"),
         ("a.txt", b"caf\xe9 au lait", (), "--encoding"),
+        ("a.gz", gzip.compress(b"text", mtime=0)[:-4], (), "ended before"),
         ("a.txt", b"text", ("--text-column", "body"), "no columns"),
         ("a.txt", b"text", ("--protocol", "documents", "--join", " "), "takes no --join"),
         ("a.txt", b"text", ("--protocol", "gptq", "--join", " "), "two newlines"),

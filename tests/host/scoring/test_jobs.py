@@ -15,7 +15,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jitney import Session
+from jitney import Session, load, reproduce
+from jitney import score as score_in_memory
 from jitney.evaluation import receipts
 from jitney.scoring.job import rerun
 from jitney.scoring.output import Output
@@ -246,6 +247,32 @@ def test_merged_shards_are_the_unsharded_job(source, out, tmp_path, unbroken):
         merged = jitney("merge", *sorted(tmp_path.glob("part-*"), reverse=True), "-o", out, "--json").json
         assert (out.read_bytes(), lasting(merged)) == (unbroken[0], lasting(unbroken[1]))
     assert score(source, out).json["resumed"] == 40
+
+
+def test_a_job_keeps_the_date_that_its_chat_template_wrote(source, out, tmp_path, monkeypatch):
+    def on(day):
+        class Calendar(datetime.date):
+            today = staticmethod(lambda: datetime.date(2020, 1, day))
+
+        monkeypatch.setattr("jitney.scoring.rows.date", Calendar)
+
+    folder = shutil.copytree(TINY / "llama" / "hf", tmp_path / "dated", copy_function=shutil.copyfile)
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d') }}" + template)
+    rows = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]}] * 8
+    dated, parts = ("--tokenizer", folder), [tmp_path / "part-0", tmp_path / "part-1"]
+    session = Session(load(MODEL, tokenizer=folder))
+    on(1)
+    interrupt(write_rows(source, rows), out, *dated, blocks=1)
+    score(source, parts[0], *dated, "--shard", "0/2")
+    in_memory = score_in_memory(session, rows, batch_size=4)
+    on(2)
+    resumed = score(source, out, *dated).json
+    assert (resumed["resumed"], read_rows(out)) == (4, in_memory)
+    assert reproduce(resumed, model=session).identical and reproduce(in_memory, model=session, text=rows).identical
+    score(source, parts[1], *dated, "--shard", "1/2")
+    assert read_rows(parts[1])[0]["logprob"] != in_memory[0]["logprob"]
+    assert "began on 2020-01-01 and 2020-01-02" in jitney("merge", *parts, "-o", tmp_path / "merged").err
 
 
 def test_a_shard_may_be_empty(source, out):
