@@ -17,6 +17,8 @@ from support.variants import COLUMNS, REFERENCES, VARIANTS, Variant
 TOLERANCE = 1e-4
 FASTEST = "native" if not needs_native.args[0] else "xla"
 UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # compiles sooner
+if jax.__version_info__ < (0, 11):  # XLA's older emitters are quicker still, but later releases refuse the option.
+    UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False
 
 
 @cache
