@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jitney.decode.assessment import assess, pick
+from jitney.decode.room import Checked, check_room
 from jitney.decode.rows import BURST, Emitted, Rows, extend
 from jitney.decode.sampling import Processor, distribution, draw
 from jitney.model.network import Network, Weights
@@ -32,6 +34,11 @@ class _Carry:
     steps: Int[Array, ""]
 
 
+def _check(network: Any, ops: Any, weights: Any, state: State, rows: Rows, steps: Int[Array, ""], **_: Any) -> None:
+    check_room(state, rows, steps)
+
+
+@partial(Checked, _check)
 @partial(jax.jit, static_argnames=("network", "ops", "processors", "top"), donate_argnames="state")
 def decode(
     network: Network,
@@ -46,7 +53,8 @@ def decode(
 ) -> tuple[tuple[Rows, Emitted], State]:
     """Runs `steps` steps, at most BURST, or until every row is done. Donates `state`.
 
-    `top` is how many of each position's likeliest tokens to record.
+    `top` is how many of each position's likeliest tokens to record. Outside `jit`, rows that could outgrow their
+    tokens or their pages are an error.
     """
 
     def unfinished(carry: _Carry) -> Bool[Array, ""]:

@@ -71,7 +71,7 @@ def write_at(
     held: Shaped[Array, "B S ..."], values: Shaped[Array, "B T ..."], starts: Int[Array, "B"], counts: Int[Array, "B"]
 ) -> Shaped[Array, "B S ..."]:
     """Writes each row's first `counts` values at its `starts`. Unlike `dynamic_update_slice`, it never shifts them."""
-    if not held.size:
+    if not (held.size and values.size):
         return held
     index = (jnp.arange(held.shape[1]) - starts[:, None]).reshape(*held.shape[:2], *[1] * (held.ndim - 2))
     inside = (index >= 0) & (index < counts.reshape(-1, *[1] * (held.ndim - 1)))

@@ -118,19 +118,31 @@ def main() -> None:
     parser.add_argument("--type", choices=FILE_TYPES, default="q8_0")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    if min(args.steps, args.batch_size, args.window) < 1 or args.held_out < 2:
+        parser.error("--steps, --batch-size and --window must be 1 or more, and --held-out 2 or more")
+    if not args.output.parent.is_dir():
+        parser.error(f"there is no folder {args.output.parent} to save the draft in")
+    try:
+        distill(args)
+    except (jitney.JitneyError, OSError) as error:
+        parser.error(str(error))
 
+
+def distill(args: argparse.Namespace) -> None:
     target, draft = jitney.load(args.target), jitney.load(args.draft, dtype="float32")
     if difference := target.tokenizer.disagreement(draft.tokenizer):
-        parser.error(f"the tokenizers differ: {difference}")
+        raise jitney.JitneyError(f"the tokenizers differ: {difference}")
     if args.layers is not None:
         if not 0 < args.layers <= draft.config.layers or args.layers % draft.config.period:
-            parser.error(f"--layers must be a multiple of {draft.config.period}, up to {draft.config.layers}")
+            raise jitney.JitneyError(
+                f"--layers must be a multiple of {draft.config.period}, up to {draft.config.layers}"
+            )
         draft = shortened(draft, args.layers)
     ids, length = target.tokenizer.encode(args.text.read_text(encoding="utf-8")), args.window + 1
     windows = np.array(ids[: len(ids) // length * length], np.int32).reshape(-1, length)
     training, reserved = np.split(windows, [len(windows) * 9 // 10])
     if len(reserved) < args.held_out:
-        parser.error(f"the text has {len(windows)} windows, too few to hold out {args.held_out} in its last tenth")
+        raise jitney.JitneyError(f"the text's last tenth has {len(reserved)} windows, too few for --held-out")
     held_out = reserved[:: len(reserved) // args.held_out][: args.held_out]
 
     session = jitney.Session(target, precision="fast")

@@ -1,25 +1,29 @@
 """The speculative loop: draft, verify and roll back, in one `while_loop`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jitney.decode.assessment import assess, pick
+from jitney.decode.room import Checked, check_room
 from jitney.decode.rows import BURST, Emitted, Rows, extend, write_at
 from jitney.decode.sampling import Processor, distribution
 from jitney.model.errors import JitneyError
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Ops
+from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State, live_mask
 from jitney.spec.control import Control, Rules
 from jitney.spec.drafter import Draft, Drafter, Request
 from jitney.spec.model_drafter import STRIDE
 from jitney.spec.rollback import rollback
 from jitney.spec.settings import SpecSettings
-from jitney.spec.verify import VERIFIERS
+from jitney.spec.verify import verifier_named
 
 
 @jax.tree_util.register_dataclass
@@ -64,6 +68,23 @@ def ring_for(width: int) -> int:
     return width + 2
 
 
+def _check(
+    network: Any,
+    ops: Any,
+    weights: Any,
+    state: State,
+    draft_state: State | None,
+    drafter: Any,
+    progress: Progress,
+    rounds: Int[Array, ""],
+    *,
+    width: int,
+    **_: Any,
+) -> None:
+    check_room(state, progress.rows, rounds * (width + 1))
+
+
+@partial(Checked, _check)
 @partial(
     jax.jit,
     static_argnames=("network", "ops", "width", "verify", "processors", "top"),
@@ -88,11 +109,14 @@ def speculate(
 
     It ends sooner when every row is done, when another round might overfill the burst's record, or when a row wakes
     from a rest: the caller can then bring the draft model up to date by prefill, which is quicker than its own steps.
+    Outside `jit`, rows that could outgrow their tokens or their pages are an error.
     """
+    if not 0 <= width < BURST:
+        raise JitneyError(f"width is {width}; a round has at most {BURST - 1} drafts")
     for held in (state, draft_state):
         if held is not None and any(ring.shape[2] < ring_for(width) for ring in held.cache.recurrent.values()):
             raise JitneyError(f"rolling back {width} drafts takes a recurrent state with ring={ring_for(width)}")
-    verifier = VERIFIERS[verify]
+    verifier = verifier_named(verify)
 
     def unfinished(carry: _Carry) -> Bool[Array, ""]:
         going = (carry.rounds < rounds) & ~carry.progress.rows.done.all() & (carry.burst.counts.max() + width < BURST)
@@ -101,17 +125,24 @@ def speculate(
         return going & ((carry.rounds == 0) | ~carry.progress.behind(carry.draft_state.lengths).any())
 
     def step(carry: _Carry) -> _Carry:
-        progress, rows = carry.progress, carry.progress.rows
-        depths, noise = progress.depths.clip(0, width), verifier.draft_purpose
+        rows, depths, noise = carry.progress.rows, carry.progress.depths.clip(0, width), verifier.draft_purpose
         request = Request(
             rows.tokens, rows.lengths, depths, width, network.vocab_size, ops, rows.sampling, processors, noise
         )
         with jax.named_scope("draft"):
-            draft, draft_state = drafter.propose(request, carry.draft_state)
-            draft = _checked(draft, request)
+            draft, draft_state = _proposal(drafter, request, carry.draft_state)
+        carry = replace(carry, draft_state=draft_state)
+        if not isinstance(ops, XlaOps):
+            return judge(draft, carry)
+        # XLA computes padding like any other token, so a round without a draft gets a pass of its own, one token wide.
+        some = draft.counts.any()
+        carry = _when(some, partial(judge, draft), carry)
+        return _when(~some, partial(judge, Draft(draft.tokens[:, :0], draft.counts)), carry)
 
+    def judge(draft: Draft, carry: _Carry) -> _Carry:
+        progress, rows, fed = carry.progress, carry.progress.rows, draft.tokens.shape[1] + 1
         counts = jnp.where(rows.done, 0, draft.counts + 1)
-        live, positions = live_mask(counts, width + 1), rows.lengths[:, None] + jnp.arange(width + 1, dtype=jnp.int32)
+        live, positions = live_mask(counts, fed), rows.lengths[:, None] + jnp.arange(fed, dtype=jnp.int32)
         drafts = draft.tokens.clip(0, network.vocab_size - 1)
         hidden, state = network.forward(ops, weights, jnp.concatenate([rows.last(), drafts], 1), carry.state, counts)
         logits = network.logits(ops, weights, hidden, live)
@@ -121,10 +152,8 @@ def speculate(
             verdict = verifier.judge(ops, draft, logprobs, rows.sampling.seeds, positions, live)
 
         accepted = verdict.num_accepted
-        kept = live & live_mask(accepted + 1, width + 1)
-        tokens = jnp.where(
-            live_mask(accepted, width + 1), jnp.pad(drafts, ((0, 0), (0, 1))), verdict.next_token[:, None]
-        )
+        kept = live & live_mask(accepted + 1, fed)
+        tokens = jnp.where(live_mask(accepted, fed), jnp.pad(drafts, ((0, 0), (0, 1))), verdict.next_token[:, None])
         new = Emitted(accepted + 1, tokens, pick(logprobs, tokens), assess(ops, logits, tokens, kept, top))
         longer, burst = extend(rows, carry.burst, new)
 
@@ -132,7 +161,7 @@ def speculate(
         emitted = longer.lengths - rows.lengths
         drafted = jnp.where(emitted <= accepted, emitted, draft.counts)
         control = progress.control.updated(progress.rules, ~rows.done, drafted, jnp.minimum(accepted, emitted))
-        state = rollback(state, carry.state.lengths + emitted)
+        state, draft_state = rollback(state, carry.state.lengths + emitted), carry.draft_state
         if draft_state is not None:
             draft_state = rollback(draft_state, jnp.minimum(draft_state.lengths, state.lengths))
         return _Carry(state, draft_state, replace(progress, rows=longer, control=control), burst, carry.rounds + 1)
@@ -143,10 +172,20 @@ def speculate(
     return (end.progress, end.burst, draft_lengths), end.state, end.draft_state
 
 
-def _checked(draft: Draft, request: Request) -> Draft:
+def _when(condition: Bool[Array, ""], change: Callable[[_Carry], _Carry], carry: _Carry) -> _Carry:
+    """A loop of one turn or none, because a `cond` would copy the cache."""
+    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, carry: change(carry), carry)
+
+
+def _proposal(drafter: Drafter, request: Request, state: State | None) -> tuple[Draft, State | None]:
+    returned = drafter.propose(request, state)
+    if not (isinstance(returned, tuple | list) and len(returned) == 2):
+        raise JitneyError(f"a drafter returns a Draft and the state, not a {type(returned).__name__}")
+    draft, state = returned
     shape = (len(request.lengths), request.width, request.vocabulary)
     for name, wanted in (("tokens", shape[:2]), ("counts", shape[:1]), ("logprobs", shape)):
         found = getattr(draft, name)
-        if found is not None and found.shape != wanted:
-            raise JitneyError(f"a drafter returned {name} of shape {found.shape}, not {wanted}")
-    return Draft(draft.tokens.astype(jnp.int32), draft.counts.astype(jnp.int32).clip(0, request.depths), draft.logprobs)
+        if found is not None and jnp.shape(found) != wanted:
+            raise JitneyError(f"a drafter returned {name} of shape {jnp.shape(found)}, not {wanted}")
+    tokens, counts = (jnp.asarray(x, jnp.int32) for x in (draft.tokens, draft.counts))
+    return Draft(tokens, counts.clip(0, request.depths), draft.logprobs), state

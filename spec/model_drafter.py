@@ -8,6 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jitney.decode.rows import write_at
+from jitney.model.errors import JitneyError
 from jitney.model.network import Network, Weights
 from jitney.model.state import State
 from jitney.spec.drafter import Draft, Drafter, Request
@@ -33,7 +34,8 @@ class ModelDrafter(Drafter):
     weights: Weights
 
     def propose(self, request: Request, state: State | None) -> tuple[Draft, State | None]:
-        assert state is not None
+        if state is None:
+            raise JitneyError("a draft model needs a state of its own")
         network, ops, rows = self.network, request.ops, len(request.lengths)
 
         def unfinished(carry: _Carry) -> Bool[Array, ""]:

@@ -139,3 +139,9 @@ class Verifier:
 
 
 VERIFIERS = {"rejection": Verifier(_rejection, _DRAFT), "coupled": Verifier(_coupled, _TARGET)}
+
+
+def verifier_named(name: str) -> Verifier:
+    if not isinstance(name, str) or name not in VERIFIERS:
+        raise JitneyError(f"verify is {name!r}; the choices are {', '.join(VERIFIERS)}")
+    return VERIFIERS[name]

@@ -19,9 +19,10 @@ from jitney.engine.placement import check_precision, place
 from jitney.engine.programs import bucket
 from jitney.engine.results import Route, Scores, Span, Turn
 from jitney.engine.scorer import Scorer
-from jitney.engine.settings import Settings, says_stop, whole
+from jitney.engine.settings import Settings, checked_processors, says_stop, whole
 from jitney.engine.spans import span_of
-from jitney.engine.speculation import SpeculativeBursts, speculator_of
+from jitney.engine.speculation import SpeculativeBursts
+from jitney.engine.speculator import speculator_of
 from jitney.engine.stream import Stream
 from jitney.engine.trace import Trace
 from jitney.model.errors import JitneyError
@@ -164,7 +165,7 @@ class Session:
             # Bursts, timeouts and fresh seeds are each process's own, so the processes would fall out of step.
             raise JitneyError("a mesh across several processes can score, but not generate")
         self._latest = self._generating
-        common = self._engine, whole("rows", rows, 1, MOST_ROWS), tuple(processors)
+        common = self._engine, whole("rows", rows, 1, MOST_ROWS), checked_processors(processors)
         bursts = SpeculativeBursts(*common, self._speculator) if self._speculator else Bursts(*common)
         return Batch(self._engine, self._generating, rows, bursts)
 

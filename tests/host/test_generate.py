@@ -57,6 +57,7 @@ def test_a_prompt_without_room_is_refused_with_both_numbers(prompt, count):
         (PROMPT, {"stop": 5}, "stop is 5"),
         (PROMPT, {"stop_tokens": 384}, "token id is 384"),
         (PROMPT, {"timeout": "soon"}, "timeout is 'soon'"),
+        (PROMPT, {"processors": ["greedy"]}, "a processor is .* not 'greedy'"),
         (PROMPT, {"temprature": 1}, "unknown setting 'temprature'"),
     ],
 )
@@ -234,4 +235,4 @@ def test_processors_that_leave_nothing_are_an_error():
     with pytest.raises(JitneyError, match="no token to choose"):
         session_of().generate(PROMPT, processors=[lambda logits, *_: logits - jnp.inf])
     with pytest.raises(JitneyError, match="a processor returned shape"):
-        session_of().generate(PROMPT, processors=[lambda logits, *_: logits[1:]])
+        session_of().generate(PROMPT, processors=lambda logits, *_: logits[1:])

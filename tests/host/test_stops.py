@@ -1,9 +1,6 @@
 import random
 
-import pytest
-
 from jitney.engine.stops import StopMatcher
-from jitney.model.errors import JitneyError
 
 
 def test_the_start_of_a_stop_string_does_not_leak():
@@ -29,8 +26,3 @@ def test_the_result_does_not_depend_on_the_pieces():
         matcher = StopMatcher(stops)
         assert "".join(map(matcher.push, pieces)) + matcher.flush() == [*cuts, text][0]
         assert matcher.stopped == bool(cuts)
-
-
-def test_an_empty_stop_string_is_refused():
-    with pytest.raises(JitneyError, match="not empty"):
-        StopMatcher(["a", ""])

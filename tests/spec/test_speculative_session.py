@@ -12,13 +12,17 @@ import pytest
 
 import jitney
 from jitney import ComputeError, JitneyError, Session, Speculation, Trace, witness
+from jitney.decode.loop import decode
+from jitney.decode.room import check_room
 from jitney.engine import placement
 from jitney.engine.bursts import Bursts
 from jitney.engine.runner import Runner
+from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State, pages_for
-from jitney.spec import Draft, Drafter, rollback, speculate
+from jitney.spec import Draft, Drafter, Progress, PromptLookup, SpecSettings, rollback, speculate
 from support.backends import needs_native
 from support.data import TINY
+from support.programs import UNOPTIMIZED, greedy_rows
 from support.speculation import PROMPT, blurred, scripted, tiny
 
 pytestmark = needs_native
@@ -124,6 +128,18 @@ def test_both_models_reuse_a_prefix_and_return_their_spare_pages(answer):
     assert runner.memory.pages.used == runner.draft.memory.pages.used == 0
 
 
+def test_a_turn_of_one_token_does_not_prefill_the_draft():
+    trace = Trace()
+    Session(tiny(), draft=tiny(), spec=EAGER, trace=trace).generate(PROMPT, max_tokens=1)
+    assert [event["name"] for event in trace.events] == ["prefill", "decode"]
+
+
+def test_the_precisions_share_one_copy_of_the_draft():
+    engine = Session(tiny(), draft=tiny())._engine
+    fast, exact = (engine.step(precision, lambda runner: runner) for precision in ("fast", "exact"))
+    assert fast.weights is exact.weights and fast.draft.weights is exact.draft.weights
+
+
 def test_a_turn_goes_on_unchanged_when_the_caches_are_dropped(monkeypatch):
     monkeypatch.setattr(Bursts, "_steps", lambda *_: np.int32(3))
     session, options = Session(tiny(), draft=blurred(tiny())), {"temperature": 1, "seed": 1, **LONG}
@@ -133,7 +149,10 @@ def test_a_turn_goes_on_unchanged_when_the_caches_are_dropped(monkeypatch):
 
 
 def test_a_turn_moves_to_the_cpu_with_its_draft(monkeypatch, answer):
-    """A second CPU device stands in for an accelerator, so this also runs the loop on the xla back end."""
+    """A second CPU device stands in for an accelerator, so this also runs the loop on the xla back end.
+
+    The draft rests after two rounds, so that xla's pass for rounds without a draft runs too.
+    """
     run, bursts = Runner.run, []
 
     def failing(runner, program, *arguments, **options):
@@ -146,9 +165,12 @@ def test_a_turn_moves_to_the_cpu_with_its_draft(monkeypatch, answer):
     monkeypatch.setattr(placement, "preferred_device", lambda: jax.local_devices()[1])
     monkeypatch.setattr(Bursts, "_steps", lambda *_: np.int32(3))
     monkeypatch.setattr(Runner, "run", failing)
-    turn = Session(tiny(), draft=tiny(), spec=EAGER).generate(PROMPT, max_tokens=60, ignore_eos=True)
+    monkeypatch.setattr(placement.Placement, "compiler_options", UNOPTIMIZED)
+    spec = f"{EAGER},yield_rounds=2,min_yield=15,gate_reprobe=1,gate_reprobe_max=1"
+    turn = Session(tiny(), draft=tiny(), spec=spec).generate(PROMPT, max_tokens=44, ignore_eos=True)
     assert bursts == ["xla"] * 4 + ["native"]
-    assert (turn.tokens, turn.route.device, turn.speculation.rejected) == (answer[:60], "cpu", 0)
+    assert (turn.speculation.rounds, turn.speculation.drafting_rounds) == (12, 8)
+    assert (turn.tokens, turn.route.device, turn.speculation.rejected) == (answer[:44], "cpu", 0)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
@@ -168,6 +190,30 @@ def test_the_loop_copies_no_cache(name, monkeypatch):
     for array in arrays:
         made_by = set(re.findall(rf"= \w+\[{','.join(map(str, array.shape))}\]\S* ([\w-]+)\(", compiled.as_text()))
         assert made_by == {"parameter", "get-tuple-element"}
+
+
+def test_on_xla_a_round_without_a_draft_is_one_token_wide_and_copies_no_cache():
+    network, state = tiny().network(), jax.eval_shape(lambda: State.empty(tiny().network().state_spec, 1, 2**15))
+    state = replace(state, table=np.zeros((1, 2), np.int32))
+    progress = Progress.start(greedy_rows(np.ones((1, 32), np.int32), 1), SpecSettings())
+    lowered = speculate.lower(network, XlaOps(), tiny().weights, state, None, PromptLookup(), progress, 1, width=4)
+    assert set(re.findall(r"dot_general.* -> tensor<1x(\d+)x384xf32>", lowered.as_text())) == {"1", "5"}
+    memory, pool = lowered.compile(UNOPTIMIZED).memory_analysis(), 4 * state.cache.keys.size
+    assert memory.alias_size_in_bytes >= 2 * pool > 16 * memory.temp_size_in_bytes
+
+
+@pytest.mark.parametrize(("tokens", "positions"), [(64, 16), (17, 64)])
+def test_rows_that_would_outgrow_their_arrays_are_refused_and_keep_their_state(tokens, positions):
+    state = State.empty(tiny().network().state_spec, 1, positions)
+    common = tiny().network(), XlaOps(), tiny().weights, state
+    rows = replace(greedy_rows(np.ones((1, tokens), np.int32), 1), limits=np.array([18]))
+    message = f"may reach 18 tokens, but rows.tokens holds {tokens} and the state has pages for {positions}"
+    with pytest.raises(JitneyError, match=message):
+        decode(*common, rows, 17)
+    with pytest.raises(JitneyError, match=message):
+        speculate(*common, None, PromptLookup(), Progress.start(rows, SpecSettings()), 4, width=4)
+    assert not state.cache.keys.is_deleted()
+    check_room(state, rows, 16)
 
 
 def test_rolling_forward_or_out_of_the_ring_is_refused():
@@ -194,6 +240,12 @@ def test_bad_arguments_are_named():
         def propose(self, request, state):
             return Draft(request.lengths, request.depths), state
 
+    class Stateless(Drafter):
+        def propose(self, request, state):
+            return Draft(request.tokens[:, :4], request.depths)
+
+    with pytest.raises(JitneyError, match="a Draft and the state, not a Draft"):
+        Session(tiny(), draft=Stateless()).generate(PROMPT)
     with pytest.raises(JitneyError, match=r"draft is 'small\.gguf'"):
         Session(tiny(), draft="small.gguf")
     with pytest.raises(JitneyError, match="verify is 'greedy'"):

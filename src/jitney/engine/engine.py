@@ -46,7 +46,6 @@ class Engine:
         self.notices = list(model.notices)
         self._backend, self._may_fall_back = backend, may_fall_back
         self.weights = model.weights
-        self._placed: Weights | None = None
         self._runners: dict[Precision, Runner] = {}
         self._judged: set[Precision] = set()
         self._lock = threading.RLock()
@@ -138,17 +137,18 @@ class Engine:
         for runner in self._every_runner():
             runner.memory.clear()
             runner.weights = {}  # a paused turn may still refer to the runner
-        self._runners, self._placed, self.step_s = {}, None, {}
+        self._runners, self.step_s = {}, {}
 
     def _runner(self, precision: Precision) -> Runner:
         if precision not in self._runners:
             start = time.perf_counter()
-            if self._placed is None:
-                self._placed = self.placement.put(self.weights)
-            runner = Runner(self.network, self._placed, self.placement, precision, self.ring)
+            other = next(iter(self._runners.values()), None)  # the precisions share their weights
+            weights = other.weights if other else self.placement.put(self.weights)
+            runner = Runner(self.network, weights, self.placement, precision, self.ring)
             self._guard(runner)
             if self._draft:
-                network, weights = self._draft.network(), self.placement.put(self._draft.weights)
+                network = self._draft.network()
+                weights = other.draft.weights if other and other.draft else self.placement.put(self._draft.weights)
                 runner.draft = Runner(network, weights, self.placement, precision, self.ring, runner.programs)
             self._runners[precision] = runner
             self.load_s += time.perf_counter() - start

@@ -14,6 +14,7 @@ from jitney.engine.placement import Placement
 from jitney.engine.programs import Programs
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Precision
+from jitney.model.state import State
 
 PREFILL_ROWS = 4
 
@@ -48,8 +49,7 @@ class Runner:
         self.draft: Runner | None = None  # a draft model's, which shares these programs
 
     def compile(self, program: Any, strands: Sequence[Strand], rows: int, *inputs: Any, **options: Hashable) -> Any:
-        state = self.memory.state(strands, rows)
-        return self.programs.compile(program, self.weights, state, *inputs, static=(self.network, self.ops), **options)
+        return self._compiled(program, self.memory.state(strands, rows), *inputs, **options)
 
     def run(
         self, program: Any, strands: Sequence[Strand], rows: int, *inputs: Any, **options: Hashable
@@ -59,9 +59,10 @@ class Runner:
         A speculative program returns the draft's state after those.
         Returns the results in host memory. The caller then notes in each strand the tokens that it was fed.
         """
-        compiled = self.compile(program, strands, rows, *inputs, **options)
+        state = self.memory.state(strands, rows)
+        compiled = self._compiled(program, state, *inputs, **options)
         start = time.perf_counter()
-        returned = jax.block_until_ready(compiled(self.weights, self.memory.state(strands, rows), *inputs))
+        returned = jax.block_until_ready(compiled(self.weights, state, *inputs))
         results, state, *draft_state = returned if isinstance(returned, tuple) else (None, returned)
         self.memory.update(state)
         if self.draft and any(draft_state):
@@ -81,6 +82,9 @@ class Runner:
 
     def compile_prefill(self, strand: Strand) -> None:
         self.compile(prefill, [strand], 1, *self._chunk([strand]))
+
+    def _compiled(self, program: Any, state: State, *inputs: Any, **options: Hashable) -> Any:
+        return self.programs.compile(program, self.weights, state, *inputs, static=(self.network, self.ops), **options)
 
     def _chunk(self, strands: Sequence[Strand]) -> tuple[np.ndarray, np.ndarray]:
         replicas = self.placement.replicas

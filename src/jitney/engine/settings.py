@@ -2,7 +2,7 @@
 
 import operator
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
@@ -73,6 +73,15 @@ def _several(value: Any) -> tuple[Any, ...]:
     if value is None:
         return ()
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def checked_processors(given: Any) -> tuple[Any, ...]:
+    """One function stands for a list of one, as one stop string does."""
+    processors = _several(given)
+    for processor in processors:
+        if not (callable(processor) and isinstance(processor, Hashable)):
+            raise JitneyError(f"a processor is a hashable function of (logits, tokens, length), not {processor!r}")
+    return processors
 
 
 def says_stop(answer: Any) -> bool:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from jitney.model.errors import JitneyError
-
 
 class StopMatcher:
     """Passes text through up to the first stop string, holding back whatever could still become one.
@@ -13,10 +11,7 @@ class StopMatcher:
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
-        for stop in self._stops:
-            if not isinstance(stop, str) or not stop:
-                raise JitneyError(f"a stop string must be text that is not empty, got {stop!r}")
+        self._stops = stops
         self._held = ""
         self.stopped = False
 

@@ -1,0 +1,78 @@
+"""A draft model's share of a batch: a second strand for each job, which may lag behind its first."""
+
+from collections.abc import Collection
+
+import numpy as np
+from jaxtyping import Array, Int
+
+from jitney.engine.bursts import Strands
+from jitney.engine.engine import Engine
+from jitney.engine.job import Job
+from jitney.engine.memory import Strand
+from jitney.engine.runner import Runner
+from jitney.model.state import State
+from jitney.spec import Progress
+
+
+class DraftStrands:
+    """`draft` is always the draft model's current runner. `limit` is the longest text that it can continue."""
+
+    def __init__(self, engine: Engine, rows: int, limit: int) -> None:
+        self._engine, self._rows, self._limit = engine, rows, limit
+        self._held: dict[Job, tuple[Runner, Strand]] = {}
+
+    def strand(self, draft: Runner, job: Job) -> Strand:
+        if job not in self._held or self._held[job][1].lost:
+            reach = min(job.limit - 1, self._limit)
+            # The budget's last token is always the target's own.
+            plan = _plan(draft, job) if len(job.tokens) <= min(job.limit - 2, reach) else []
+            self._held[job] = draft, draft.memory.open(plan, reach, mark=job.prompt.history, keep=self._rows)
+        return self._held[job][1]
+
+    def catch_up(self, draft: Runner, jobs: Collection[Job], progress: Progress) -> bool:
+        """Prefills a chunk of what the draft model has missed, if it has missed any."""
+        strands: Strands = {}
+        for job in jobs:
+            # As for the target, waiting for another row's prefill lets samples of one prompt share its pages.
+            may_wait = job not in self._held and any(strand.unfilled for strand in strands.values())
+            if may_wait and draft.memory.awaits(_plan(draft, job)):
+                break
+            strands[job] = self.strand(draft, job)
+        lengths = np.array([len(strand.tokens) for strand in strands.values()] + [0] * (self._rows - len(strands)))
+        for (job, strand), behind in zip(strands.items(), progress.behind(lengths), strict=False):  # type: ignore[arg-type]
+            if behind:
+                strand.plan = _plan(draft, job)
+        unfilled = [strand for strand in strands.values() if strand.unfilled]
+        if not unfilled:
+            return False
+        fed, interval = draft.prefill(unfilled)
+        for job in jobs:
+            if job.generated:
+                job.note_time(decode_s=interval.seconds)
+            elif strands.get(job) in fed:
+                job.note_prefill(interval)
+        if self._engine.trace:
+            self._engine.trace.add("draft prefill", interval.start, interval.end, rows=len(fed))
+        return True
+
+    def state(self, draft: Runner, jobs: Collection[Job]) -> State:
+        return draft.memory.state([self.strand(draft, job) for job in jobs], self._rows)
+
+    def commit(self, draft: Runner, jobs: Collection[Job], tokens: Int[Array, "B S"], lengths: Int[Array, "B"]) -> None:
+        """Notes that a burst has brought the draft model up to `lengths`."""
+        for row, job in enumerate(jobs):
+            seen = self.strand(draft, job).tokens
+            seen += _within(tokens[row, len(seen) : lengths[row]].tolist(), draft)
+
+    def release(self, job: Job) -> None:
+        if job in self._held:
+            self._engine.release(*self._held.pop(job))
+
+
+def _plan(draft: Runner, job: Job) -> list[int]:
+    return _within(job.tokens[:-1], draft)
+
+
+def _within(tokens: list[int], draft: Runner) -> list[int]:
+    """The ids as `ModelDrafter` feeds them."""
+    return np.minimum(np.array(tokens, np.int32), draft.network.vocab_size - 1).tolist()
