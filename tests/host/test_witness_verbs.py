@@ -48,7 +48,7 @@ class Spy(threading.local):
             monkeypatch.setattr(owner, name, lambda *given, **named: note() or method(*given, **named))
 
         during(Engine, "step", "engine")
-        during(Runner, "compile", "compiling")
+        during(Runner, "_compiled", "compiling")
         before(Runner, "run", lambda: self.sessions.add(self.engine and self.engine.id))
         for name in ("forward", "hidden_states", "layer"):
             before(Network, name, lambda: None if self.compiling else self.strays.append("a forward"))
