@@ -40,9 +40,12 @@ INLINE void add_run(Floats (*sums)[kStrips], int strip, int64_t steps, const Wei
 
 template <int kRows, typename Weights>
 INLINE void add_float_run(Floats (*sums)[kStrips], const float* x, int64_t columns, const Weights& weights) {
-  for (int strip = 0; strip < kStrips; strip += 2)
-    add_run<kRows>(sums, strip, columns, weights,
-                   [x](Floats sum, Floats w, int row, int64_t k) { return fma(w, splat(x[row * kRun + k]), sum); });
+  // A broadcast of its own costs an instruction, and one inside each multiply-add a second load. A core runs short of
+  // the first when it has two threads, and of the second otherwise, so the rows take turns.
+  auto step = [x](Floats sum, Floats w, int row, int64_t k) {
+    return row % 2 ? fma(w, splat(x[row * kRun + k]), sum) : fma_broadcast(w, x[row * kRun + k], sum);
+  };
+  for (int strip = 0; strip < kStrips; strip += 2) add_run<kRows>(sums, strip, columns, weights, step);
 }
 
 using Unpacked = Floats[kRun][kStrips];

@@ -182,6 +182,16 @@ INLINE Words look_up(const uint8_t* table, Words x) {
 
 #endif
 
+// fma(a, splat(b), c), with the broadcast inside the instruction where the processor has that form.
+INLINE Floats fma_broadcast(Floats a, const float& b, Floats c) {
+#if defined(__AVX512F__)
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(a), "m"(b));
+  return c;
+#else
+  return fma(a, splat(b), c);
+#endif
+}
+
 // The dot products of newer AVX-512 processors. JITNEY_EMULATE spells them out, so that an older one can test the
 // kernels around them.
 #if defined(JITNEY_VNNI)
