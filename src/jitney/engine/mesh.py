@@ -80,6 +80,9 @@ def place_on_mesh(mesh: str, device: Any, backend: str, threads: int | None) -> 
         raise JitneyError(counts)
     if needed < len(devices) and jax.process_count() > 1:
         raise JitneyError(f"{counts} in {jax.process_count()} processes: a mesh across processes must use them all")
+    if jax.process_count() > 1 and first.device.platform == "cpu":
+        # Under JAX 0.12.1, CPU processes wait for each other for ever if their programs record different call stacks.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         grid = mesh_utils.create_device_mesh(shape, devices[:needed], allow_split_physical_axes=True)
     except (AssertionError, NotImplementedError, ValueError) as error:
