@@ -13,6 +13,7 @@ from jitney.engine import guard, placement
 from jitney.engine.placement import Placement
 from jitney.engine.runner import Runner
 from jitney.model.ops.xla import XlaOps
+from support.programs import UNOPTIMIZED
 from support.sessions import ids, session_of, tiny
 
 PROMPT = ids(300)
@@ -27,6 +28,7 @@ def undisturbed():
 @pytest.fixture(autouse=True)
 def accelerator(monkeypatch):
     monkeypatch.setattr(placement, "preferred_device", lambda: jax.devices()[1])
+    monkeypatch.setattr(Placement, "compiler_options", property(lambda self: {} if self.is_host else UNOPTIMIZED))
 
 
 def fail(monkeypatch, program, call, error):
