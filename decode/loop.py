@@ -22,7 +22,7 @@ def prefill(
     network: Network, ops: Ops, weights: Weights, state: State, tokens: Int[Array, "B T"], counts: Int[Array, "B"]
 ) -> State:
     """Feeds each row its next `counts` tokens. Donates `state`."""
-    return network.forward(ops, weights, tokens, state, counts)[1]
+    return network.absorb(ops, weights, tokens, state, counts)
 
 
 @jax.tree_util.register_dataclass

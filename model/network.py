@@ -1,7 +1,7 @@
 """A model's forward: pure functions of the weights and the state."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jitney.model.weights.packed import Packed
 Weights = dict[str, Any]
 Counts = Int[Array, "B"] | None
 Index = Int[Array, ""] | int
+_Wanted = Literal["state", "output", "layers"]
 _Rotations = list[Float[Array, "B T 2 R"]]
 
 
@@ -56,14 +57,18 @@ class Network:
         self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts = None
     ) -> tuple[Hidden, State]:
         """The hidden state after the final norm, and the state with each row's length advanced."""
-        hidden, state, _ = self._run(ops, weights, tokens, state, counts, keep=False)
+        hidden, state, _ = self._run(ops, weights, tokens, state, counts, wanted="output")
         return hidden, state
+
+    def absorb(self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts) -> State:
+        """The state that `forward` returns, for which most of the last layer need not run."""
+        return self._run(ops, weights, tokens, state, counts, wanted="state")[1]
 
     def hidden_states(
         self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts = None
     ) -> tuple[Float[Array, "layers+1 B T D"], State]:
         """What enters each layer, and last what `forward` returns, as in transformers."""
-        hidden, state, inputs = self._run(ops, weights, tokens, state, counts, keep=True)
+        hidden, state, inputs = self._run(ops, weights, tokens, state, counts, wanted="layers")
         return jnp.concatenate([jnp.stack(inputs, axis=1).reshape(-1, *hidden.shape), hidden[None]]), state
 
     def logits(self, ops: Ops, weights: Weights, hidden: Hidden, live: Live | None = None) -> Float[Array, "B T V"]:
@@ -85,10 +90,11 @@ class Network:
         return self._layer(step, self._rotations(step, state), _at(group, arrays, repeat), x, state, repeat, place)
 
     def _run(
-        self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts, keep: bool
+        self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts, wanted: _Wanted
     ) -> tuple[Hidden, State, list[Float[Array, "repeats B T D"]]]:
         step, groups = self._step(ops, tokens, counts), self._groups(weights)
         rotations = self._rotations(step, state)
+        repeats = jnp.arange(self.config.layers // self.period, dtype=jnp.int32)
 
         # Only the cache changes from layer to layer. As `xs` it would be copied, and so would packed weights.
         def run_period(carry: tuple[Hidden, Any], sliced: tuple[Array, list[Weights]]) -> tuple[Any, list[Hidden]]:
@@ -96,11 +102,12 @@ class Network:
             current = replace(state, cache=cache)
             for place, group in enumerate(_at(groups, arrays, repeat)):
                 inputs.append(x)
-                x, current = self._layer(step, rotations, group, x, current, repeat, place)
-            return (x, current.cache), inputs if keep else []
+                may_be_last = wanted == "state" and place == self.period - 1
+                own = replace(step, output_wanted=repeat < len(repeats) - 1) if may_be_last else step
+                x, current = self._layer(own, rotations, group, x, current, repeat, place)
+            return (x, current.cache), inputs if wanted == "layers" else []
 
         x = _ends(weights, Ends.embed, step, tokens, state.positions(tokens.shape[1]))
-        repeats = jnp.arange(self.config.layers // self.period, dtype=jnp.int32)
         (x, cache), inputs = lax.scan(run_period, (x, state.cache), (repeats, _arrays(groups)))
         advance = jnp.full(tokens.shape[:1], tokens.shape[1], jnp.int32) if counts is None else counts
         return _ends(weights, Ends.norm, step, x), replace(state, cache=cache).advanced(advance), inputs

@@ -45,6 +45,7 @@ class Gemma3(Block):
     @nn.compact
     def __call__(self, step: Step, x: Hidden, state: State) -> tuple[Hidden, State]:
         heads, state = attention(step, Norm(name="attn_norm")(step, x), state, head_norms=True)
+        step = step.past_state()
         x = x + Norm(name="post_attention_norm")(step, Linear(name="attn_output")(step, heads))
         return x + Norm(name="post_ffw_norm")(step, gated(step, Norm(name="ffn_norm")(step, x))), state
 

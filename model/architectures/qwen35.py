@@ -45,6 +45,7 @@ class Qwen35(Block):
             heads, state = attention(step, normed, state, head_norms=True)
             heads = Linear(name="attn_gate")(step, normed, activation="sigmoid", times=heads)
             x = Linear(name="attn_output")(step, heads, plus=x)
+        step = step.past_state()
         return gated(step, Norm(name="post_attention_norm")(step, x), plus=x), state
 
 

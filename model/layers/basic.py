@@ -1,10 +1,10 @@
 """The modules that hold weights, and what every layer is told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jitney.model.config import Config, LayerKind
 from jitney.model.ops.base import Live, Ops
@@ -23,6 +23,11 @@ class Step:
     index: Int[Array, ""] | int = 0  # among the layers that keep the same kind of state
     window: Int[Array, ""] | int = 0
     rotation: Float[Array, "B T 2 R"] | None = None
+    output_wanted: Bool[Array, ""] | bool = True  # false in the last layer of a prefill, which only its state outlives
+
+    def past_state(self) -> "Step":
+        """The step for what a layer computes after it has written its state."""
+        return self if self.output_wanted is True else replace(self, live=self.live & self.output_wanted)
 
 
 class Weighted(nn.Module):

@@ -25,5 +25,6 @@ class Decoder(Block):
     @nn.compact
     def __call__(self, step: Step, x: Hidden, state: State) -> tuple[Hidden, State]:
         heads, state = attention(step, Norm(name="attn_norm")(step, x), state, head_norms=self.head_norms)
+        step = step.past_state()
         x = Linear(name="attn_output")(step, heads, plus=x)
         return self.feed_forward(step, Norm(name="ffn_norm")(step, x), x), state
