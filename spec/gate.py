@@ -36,6 +36,15 @@ class Gate:
         """Whether the next burst is to draft."""
         return self._probe[0] if self._probe else bool(self._winner)
 
+    def begin_turn(self) -> None:
+        """Ends a hold on plain decoding that was won narrowly.
+
+        What drafts yield depends on the text, and within the margin another probe costs next to nothing.
+        """
+        speeds = self._speeds
+        if not self._probe and not self._winner and speeds[False] <= self._settings.min_speedup * speeds[True]:
+            self._probe = list(_PROBE)
+
     def record(self, seconds: float, rounds: int, tokens: int, drafted: int, compiled: bool = False) -> None:
         """Takes one burst. Bursts add up to a sample, which begins again after one that compiled."""
         held = self._sample

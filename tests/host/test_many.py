@@ -5,6 +5,7 @@ import signal
 import pytest
 
 import jitney
+from jitney.engine import bursts
 from support.backends import needs_native
 from support.sessions import ids, memory_of, session_of
 
@@ -44,6 +45,19 @@ def test_a_finished_row_is_refilled_while_the_others_go_on():
         while batch:
             order += batch.step()
     assert order[-2:] == [jobs[4], jobs[0]]
+
+
+def test_on_xla_the_clock_does_not_decide_when_rows_join(monkeypatch):
+    seen = []
+    for seconds in (1e-9, 1e3):
+        monkeypatch.setattr(bursts, "BURST_S", seconds)
+        with session_of(backend="xla").batch(2) as batch:
+            jobs, progress = [batch.submit(ids(1, n), max_tokens=n, ignore_eos=True) for n in (14, 3, 12)], []
+            while batch:
+                batch.step()
+                progress.append([len(job.generated) for job in jobs])
+        seen.append(progress)
+    assert seen[0] == seen[1] and seen[0][-1] == [14, 3, 12]
 
 
 def test_a_bad_prompt_is_named_before_anything_runs():

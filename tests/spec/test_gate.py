@@ -32,6 +32,14 @@ def test_a_new_winner_starts_from_the_shortest_hold():
     assert run(gate, 10, 2) == PROBE + "d" * 4 + PROBE
 
 
+@pytest.mark.parametrize(("speed", "expected"), [(0.9, "pppp"), (0.95, PROBE + "d"), (1.2, "dddd")])
+def test_a_new_turn_probes_again_only_after_a_narrow_loss(speed, expected):
+    gate = make_gate()
+    run(gate, 4, speed)
+    gate.begin_turn()
+    assert run(gate, 4, 1.6) == expected
+
+
 def test_it_quits_as_soon_as_the_average_falls_behind_by_the_margin():
     gate = Gate(SpecSettings())
     run(gate, 4, 1.2)

@@ -19,6 +19,7 @@ from jitney.model.ops.base import Truncation
 from jitney.model.state import PAGE
 
 BURST_S = 0.05  # short enough that streaming feels live, and long enough to hide the host's work
+UNTIMED_STEPS = 8
 _ALL_TOKENS = 2**30
 
 Strands = dict[Job, Strand]  # the running jobs, in the order of their rows
@@ -42,7 +43,7 @@ class Bursts:
         """Hears that a job has ended, before its turn is put together."""
 
     def _decode(self, runner: Runner, strands: Strands) -> Emitted:
-        inputs = self._rows_of(runner, strands), self._steps(decode, strands)
+        inputs = self._rows_of(runner, strands), self._steps(runner, decode, strands)
         (rows, burst), interval = runner.run(
             decode, list(strands.values()), self._rows, *inputs, **self._options(strands)
         )
@@ -52,10 +53,14 @@ class Bursts:
     def _rows_of(self, runner: Runner, strands: Strands) -> Rows:
         return rows_of(list(strands), self._rows, runner.memory.width(list(strands.values())) * PAGE + 1)
 
-    def _steps(self, loop: Any, strands: Strands) -> np.int32:
+    def _steps(self, runner: Runner, loop: Any, strands: Strands) -> np.int32:
         # A turn's first token comes by itself, as soon as it can.
-        begun = all(job.generated for job in strands)
-        step_s = self._engine.step_s.get((loop, len(strands)), BURST_S) if begun else BURST_S
+        if not all(job.generated for job in strands):
+            return np.int32(1)
+        # Rows join between bursts, which decides the shapes. Where shapes change bits, the clock must have no say.
+        if self._rows > 1 and runner.placement.backend != "native":
+            return np.int32(UNTIMED_STEPS)
+        step_s = self._engine.step_s.get((loop, len(strands)), BURST_S)
         return np.int32(min(max(1, round(BURST_S / step_s)), BURST))
 
     def _options(self, strands: Strands) -> dict[str, Any]:

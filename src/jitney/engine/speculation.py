@@ -17,7 +17,6 @@ from jitney.engine.job import Job
 from jitney.engine.results import Speculation
 from jitney.engine.runner import Runner
 from jitney.engine.speculator import Speculator
-from jitney.engine.speculator import speculator_of as speculator_of
 from jitney.spec import ModelDrafter, Progress, speculate
 from jitney.spec.control import RATE_UNIT, Control
 from jitney.spec.gate import Gate
@@ -45,6 +44,8 @@ class SpeculativeBursts(Bursts):
 
     def run(self, runner: Runner, strands: Strands) -> Emitted | None:
         gate, progress = self._gate(runner, strands), self._progress(runner, strands)
+        if gate and not all(job.generated for job in strands):
+            gate.begin_turn()
         drafting, draft = gate is None or gate.drafting, self._draft_runner(runner)
         if drafting and draft and self._drafts.catch_up(draft, strands, progress):
             return None
@@ -98,7 +99,7 @@ class SpeculativeBursts(Bursts):
             drafter = ModelDrafter(draft.network, draft.weights)
             draft_state = self._drafts.state(draft, strands)
         options = self._options(strands) | {"width": speculator.settings.max_draft, "verify": speculator.verify}
-        return (draft_state, drafter, progress, self._steps(speculate, strands)), options
+        return (draft_state, drafter, progress, self._steps(runner, speculate, strands)), options
 
     def _speculate(self, runner: Runner, strands: Strands, before: Progress) -> tuple[Emitted, Control]:
         inputs, options = self._arguments(runner, strands, before)
