@@ -16,7 +16,7 @@ from pathlib import Path
 
 import jitney
 from jitney.scoring.blocks import Options, RowScorer
-from jitney.scoring.readers import Record
+from jitney.scoring.records import Record
 
 TINY = Path(__file__).parents[1] / "tests/data/tiny-models/llama/model.gguf"
 WINDOW, CONTEXT, CHOICE = 512, 400, 8

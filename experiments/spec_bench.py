@@ -25,7 +25,7 @@ import numpy as np
 import jitney
 from jitney.decode.scoring import teacher_force_logits
 from jitney.engine.runner import Runner
-from jitney.engine.speculation import speculator_of
+from jitney.engine.speculator import speculator_of
 from jitney.spec import SpecSettings
 
 TASKS = {

@@ -27,7 +27,7 @@ PARTS = {
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("models", type=Path)
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 arguments = parser.parse_args()
 
