@@ -16,7 +16,6 @@ from jitney.decode.sampling import Processor, distribution
 from jitney.model.errors import JitneyError
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Ops
-from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State, live_mask
 from jitney.spec.control import Control, Rules
 from jitney.spec.drafter import Draft, Drafter, Request
@@ -132,9 +131,9 @@ def speculate(
         with jax.named_scope("draft"):
             draft, draft_state = _proposal(drafter, request, carry.draft_state)
         carry = replace(carry, draft_state=draft_state)
-        if not isinstance(ops, XlaOps):
+        if ops.skips_padding:
             return judge(draft, carry)
-        # XLA computes padding like any other token, so a round without a draft gets a pass of its own, one token wide.
+        # Padding costs as much as a token here, so a round without a draft gets a pass of its own, one token wide.
         some = draft.counts.any()
         carry = _when(some, partial(judge, draft), carry)
         return _when(~some, partial(judge, Draft(draft.tokens[:, :0], draft.counts)), carry)

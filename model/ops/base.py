@@ -53,6 +53,7 @@ class Ops(ABC):
     """A back end at a precision. Hashable, so that it can be a static argument."""
 
     name: ClassVar[str]
+    skips_padding: ClassVar[bool] = False
     precision: Precision = "exact"
 
     @property
