@@ -72,6 +72,7 @@ void multiply_unpacked(const Tile& tile) {
     const float* x = static_cast<const float*>(tile.prepared) + begin * tile.rows;
     for (int group = 0, row = 0; group < groups; ++group) {
       prefetch_panels(t.strips[0].codes, m.codes_stride, m.codes_stride / m.k * end + group * share, share);
+      t.fetch_outputs(tile, 2);
       const int rows = (tile.rows - row) / (groups - group);
       add_unpacked_run(t.sums + row, rows, x + row * kRun, end - begin, unpacked);
       row += rows;
@@ -125,6 +126,7 @@ inline void multiply_bfloats(const Tile& tile) {
   for (int64_t begin = 0; begin < m.k; begin += kRun) {
     const int64_t pairs = (least(kRun, m.k - begin) + 1) / 2;
     for (int row = 0; row < tile.rows; row += kFloatRows) {
+      t.fetch_outputs(tile, 2);
       const uint16_t* x = static_cast<const uint16_t*>(tile.prepared) + begin * tile.rows + row * kRun;
       auto weights = [&](int strip, int64_t pair) {
         prefetch(t.strips[strip].codes, (begin / 2 + pair) * kLine + kRun / 2 * kLine);

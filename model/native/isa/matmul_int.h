@@ -93,6 +93,7 @@ void multiply_rounded(const Tile& tile) {
     prefetch_panels(t.strips[0].codes, m.codes_stride, (block + kAhead) * kBlockBytes, kBlockBytes);
     prefetch_panels(t.strips[0].scales, m.scales_stride, ahead * 2 / layout.span + kLine, kLine);
     if (layout.span > kBlock) prefetch_panels(t.strips[0].subscales, m.subscales_stride, ahead / layout.group, kLine);
+    t.fetch_outputs(tile, 5);
 
     UNROLL for (int first = 0; first < kStrips; first += kHeld) {
       Words quads[kHeld][8];

@@ -79,33 +79,22 @@ INLINE void store_some(void* to, V value, int64_t count) {
 }
 
 // Combines the lanes as a tree, halving their number each time.
-template <int kCount = kLanes, typename T, typename Combine>
-INLINE T fold(const T* lanes, Combine combine) {
-  if constexpr (kCount == 2) {
-    return combine(lanes[0], lanes[1]);
-  } else {
-    typedef T Half __attribute__((vector_size(kCount / 2 * sizeof(T))));
-    T halved[kCount / 2];
-    store(halved, combine(load<Half>(lanes), load<Half>(lanes + kCount / 2)));
-    return fold<kCount / 2>(halved, combine);
+template <typename Combine>
+INLINE float fold(Floats x, Combine combine) {
+  UNROLL for (int half = kLanes / 2; half; half /= 2) {
+    Floats partners{};
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) partners[lane] = x[lane ^ half];
+    x = combine(x, partners);
   }
+  return x[0];
 }
 
-INLINE float sum(Floats x) {
-  float lanes[kLanes];
-  store(lanes, x);
-  return fold(lanes, [](auto a, auto b) { return a + b; });
-}
+INLINE float sum(Floats x) { return fold(x, [](Floats a, Floats b) { return a + b; }); }
+INLINE float largest(Floats x) { return fold(x, [](Floats a, Floats b) { return max(a, b); }); }
 
-INLINE float largest(Floats x) {
-  float lanes[kLanes];
-  store(lanes, x);
-  return fold(lanes, [](auto a, auto b) { return a > b ? a : b; });
-}
-
-// The address need not be valid.
+// The address need not be valid. Lines go to the L2 cache, which can wait for more of them at once than L1.
 INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 3);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
 }
 
 // For lines that are about to be written and that another core may hold.

@@ -7,7 +7,7 @@ namespace jitney::JITNEY_ISA {
 
 constexpr int kStrips = kTilePanels * kPanel / kLanes;
 constexpr int64_t kLine = 64;
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 4096;
 
 INLINE Floats activate(Floats x, Activation activation) {
   switch (activation) {
@@ -24,23 +24,31 @@ INLINE Floats activate(Floats x, Activation activation) {
 struct TileSums {
   Floats sums[kTileRows][kStrips];
   Strip strips[kStrips];
+  int fetched = 0;
 
   INLINE explicit TileSums(const Tile& tile) {
     for (int s = 0; s < kStrips; ++s) strips[s] = Strip(*tile.weight, tile.panel * kPanel + s * kLanes);
     memset(sums, 0, tile.rows * sizeof sums[0]);
   }
 
+  // Fetches what `finish` will touch, for `count` more rows. They lie far apart, so the processor does not see them
+  // coming, and asking for all at once would stall it.
+  INLINE void fetch_outputs(const Tile& tile, int count) {
+    const Epilogue& e = *tile.epilogue;
+    for (; count && fetched < tile.rows; --count, ++fetched) {
+      const int64_t at = (tile.targets[fetched] * tile.weight->n + tile.panel * kPanel) * sizeof(float);
+      UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
+        prefetch_to_write(e.out, at + panel * kLine);
+        if (e.times) prefetch(e.times, at + panel * kLine);
+        if (e.plus) prefetch(e.plus, at + panel * kLine);
+      }
+    }
+  }
+
   void finish(const Tile& tile) const {
     const Epilogue e = *tile.epilogue;
     const int64_t n = tile.weight->n;
     for (int row = 0; row < tile.rows; ++row) {
-      // The rows lie far apart, so the processor does not see them coming.
-      const int64_t ahead = (tile.targets[least(row + 4, tile.rows - 1)] * n + tile.panel * kPanel) * sizeof(float);
-      UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
-        prefetch_to_write(e.out, ahead + panel * kLine);
-        if (e.times) prefetch(e.times, ahead + panel * kLine);
-        if (e.plus) prefetch(e.plus, ahead + panel * kLine);
-      }
       for (int64_t s = 0, column = tile.panel * kPanel; s < kStrips && column < n; ++s, column += kLanes) {
         const int64_t at = tile.targets[row] * n + column, count = n - column;
         Floats y = activate(e.bias ? sums[row][s] + load_some(e.bias + column, count) : sums[row][s], e.activation);

@@ -22,7 +22,7 @@ from jitney.engine.spans import checked_span
 from jitney.model.errors import ComputeError
 from jitney.model.ops.base import Precision
 
-SCAN_CHUNKS = 4  # in one call, while that many are left
+SCAN_CHUNKS = 4  # in one call, while that many are left; the last may be short
 MOST_LOGITS = 2**26  # on one device, in one chunk of a batch
 STRAGGLERS = 4  # once only one row in this many is left, long ones finish alone rather than among padding
 
@@ -139,7 +139,7 @@ class Scorer:
 
     def _scan(self, runner: Runner, active: Sequence[_Row], rows: int, wanted: int) -> None:
         chunk, strands = batch_shape(runner, rows)[1], [row.strand for row in active]
-        length = chunk * (SCAN_CHUNKS if wanted >= SCAN_CHUNKS * chunk else 1)
+        length = chunk * (SCAN_CHUNKS if wanted > (SCAN_CHUNKS - 1) * chunk else 1)
         tokens, counts = _next_tokens([row.span for row in active], strands, rows, length)
         skip = np.zeros(rows, np.int32)
         skip[: len(strands)] = [strand.unfilled for strand in strands]
