@@ -3,19 +3,20 @@
     python experiments/spec_bench.py tasks TARGET.gguf spec-bench.jsonl --draft DRAFT.gguf -o results
     python experiments/spec_bench.py useless TARGET.gguf --draft DRAFT.gguf -o results
 
-`tasks` runs every mode on one prompt before it moves to the next, so that a drifting machine treats them alike.
-`useless` measures what a draft model costs when none of its tokens is any good. Times leave out prefill and compiling.
+`tasks` gives speed-ups by task, without prefill and compiling. `useless` measures what a draft model costs when none of
+its tokens is any good. The modes take turns every few tokens, so that a drifting machine treats them alike.
 The peers need the `bench` extra, and the plot needs matplotlib.
 """
 
 import argparse
-import copy
+import itertools
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,6 @@ import numpy as np
 import jitney
 from jitney.decode.scoring import teacher_force_logits
 from jitney.engine.runner import Runner
-from jitney.engine.speculator import speculator_of
 from jitney.spec import SpecSettings
 
 TASKS = {
@@ -46,6 +46,7 @@ BASELINES = {
     "transformers": "plain",
     "assisted": "transformers",
 }
+STRIDE = 8  # tokens that a mode decodes before the next has its turn
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,14 @@ class Run:
     timed: int  # the tokens that `seconds` produced
     rounds: int = 0
     drafted: int = 0
+    accepted: int = 0
+    prefill_s: float = 0.0
     predicted_speedup: float | None = None
 
 
-Mode = Callable[[list[int], int], Run]
+# An answer in progress. It yields how many tokens it has, and its clock stops while it waits.
+Answer = Generator[int, None, Run]
+Mode = Callable[[list[int], int], Answer]
 
 
 def choose_prompts(path: Path, count: int) -> list[tuple[str, str]]:
@@ -71,21 +76,34 @@ def choose_prompts(path: Path, count: int) -> list[tuple[str, str]]:
     return chosen
 
 
-def sharing_cache(session: jitney.Session, draft: str | None, spec: str) -> jitney.Session:
-    """The session with another drafter, or none. The two share one cache, so a prompt is prefilled only once."""
-    twin = copy.copy(session)
-    twin._speculator = speculator_of(session._engine, draft, "rejection", spec if draft else None)
-    return twin
+def in_step(answers: dict[str, Answer]) -> dict[str, Run]:
+    runs: dict[str, Run] = {}
+    reached, goals = dict.fromkeys(answers, 0), itertools.count(1, STRIDE)
+    while len(runs) < len(answers):
+        goal = next(goals)
+        for name in [name for name in answers if name not in runs]:
+            time.sleep(0.05)  # lets the last mode's spinning threads go to sleep
+            try:
+                while reached[name] < goal:
+                    reached[name] = next(answers[name])
+            except StopIteration as end:
+                runs[name] = end.value
+    return {name: runs[name] for name in answers}
 
 
-def timed_turn(session: jitney.Session, prompt: list[int], tokens: int, **options: Any) -> Run:
+def jitney_answer(session: jitney.Session, prompt: list[int], limit: int, **options: Any) -> Answer:
     """By the wall clock, so that the host's work between bursts counts too."""
-    session.prepare_turn(prompt, max_tokens=tokens, **options)
-    start = time.perf_counter()
-    turn = session.generate(prompt, max_tokens=tokens, **options)
-    seconds = time.perf_counter() - start - turn.timings.prefill_s - turn.timings.compile_s
-    counts = (turn.speculation.rounds, turn.speculation.drafted) if turn.speculation else (len(turn.tokens), 0)
-    return Run(turn.tokens, seconds, len(turn.tokens), *counts)
+    batch, seconds = session.batch(1), 0.0
+    job = batch.submit(prompt, max_tokens=limit, **options)
+    batch.prepare()
+    while batch:
+        yield len(job.generated)
+        start = time.perf_counter()
+        batch.step()
+        seconds += time.perf_counter() - start
+    tokens, timings, found = job.turn.tokens, job.turn.timings, job.turn.speculation
+    counts = (found.rounds, found.drafted, found.accepted) if found else (len(tokens), 0, 0)
+    return Run(tokens, seconds - timings.prefill_s - timings.compile_s, len(tokens), *counts, timings.prefill_s)
 
 
 def pass_costs(runner: Runner, prompt: list[int], most: int, repeats: int) -> list[float]:
@@ -121,16 +139,17 @@ def llama_cpp_mode(path: Path, stop_ids: frozenset[int], threads: int) -> Mode:
 
     peer = Llama(str(path), n_ctx=4096, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
 
-    def run(prompt: list[int], limit: int) -> Run:
-        tokens, times = [], []
-        for token in peer.generate(prompt, temp=0, repeat_penalty=1):
-            tokens.append(token)
-            times.append(time.perf_counter())
-            if token in stop_ids or len(tokens) == limit:
-                break
-        return Run(tokens, times[-1] - times[0], len(tokens) - 1, len(tokens))
+    def answer(prompt: list[int], limit: int) -> Answer:
+        stream = peer.generate(prompt, temp=0, repeat_penalty=1)
+        tokens, seconds = [next(stream)], 0.0
+        while tokens[-1] not in stop_ids and len(tokens) < limit:
+            yield len(tokens)
+            start = time.perf_counter()
+            tokens.append(next(stream))
+            seconds += time.perf_counter() - start
+        return Run(tokens, seconds, len(tokens) - 1, len(tokens))
 
-    return run
+    return answer
 
 
 def transformers_mode(target: Any, assistant: Any) -> Mode:
@@ -149,7 +168,8 @@ def transformers_mode(target: Any, assistant: Any) -> Mode:
         def end(self) -> None:
             pass
 
-    def run(prompt: list[int], limit: int) -> Run:
+    def answer(prompt: list[int], limit: int) -> Answer:
+        yield 0  # `generate` cannot pause, so the whole answer is one turn
         clock, ids = Clock(), torch.tensor([prompt])
         options = {"max_new_tokens": limit, "do_sample": False, "assistant_model": assistant, "streamer": clock}
         target.generate(ids, attention_mask=torch.ones_like(ids), **options)
@@ -157,19 +177,21 @@ def transformers_mode(target: Any, assistant: Any) -> Mode:
         tokens = [token for group in rounds for token in group]
         return Run(tokens, times[-1] - times[0], len(tokens) - len(rounds[0]), len(rounds))
 
-    return run
+    return answer
 
 
 def make_modes(args: argparse.Namespace, session: jitney.Session) -> dict[str, Mode]:
-    def ours(own: jitney.Session) -> Mode:
-        return lambda prompt, tokens: timed_turn(own, prompt, tokens)
-
-    modes = {"plain": ours(sharing_cache(session, None, "")), "draft": ours(session)}
-    modes["lookup"] = ours(sharing_cache(session, "lookup", args.spec))
-    modes["lookup-ungated"] = ours(sharing_cache(session, "lookup", f"{args.spec},throughput_gate=0"))
+    model = session.model
+    sessions = {
+        "plain": jitney.Session(model),
+        "lookup": jitney.Session(model, draft="lookup", spec=args.spec),
+        "lookup-ungated": jitney.Session(model, draft="lookup", spec=f"{args.spec},throughput_gate=0"),
+        "draft": session,
+    }
+    modes: dict[str, Mode] = {name: partial(jitney_answer, own) for name, own in sessions.items()}
     threads = session._engine.placement.threads
     if "llama.cpp" in args.modes:
-        modes["llama.cpp"] = llama_cpp_mode(session.model.path, frozenset(session.model.tokenizer.stop_ids), threads)
+        modes["llama.cpp"] = llama_cpp_mode(model.path, frozenset(model.tokenizer.stop_ids), threads)
     if "transformers" in args.modes:
         from transformers import AutoModelForCausalLM
 
@@ -232,8 +254,7 @@ def run_tasks(args: argparse.Namespace) -> dict[str, Any]:
     for index, (task, text) in enumerate(choose_prompts(args.prompts, args.per_task)):
         prompt = model.tokenizer.encode_chat([{"role": "user", "content": text}]).tokens
         verify_s, draft_s = measure_costs(session, prompt, SpecSettings.parse(args.spec)[0].max_draft + 1)
-        order = [*modes][index % len(modes) :] + [*modes][: index % len(modes)]
-        runs = {name: modes[name](prompt, args.tokens) for name in order}
+        runs = in_step({name: mode(prompt, args.tokens) for name, mode in modes.items()})
         for name in {"lookup", "lookup-ungated", "draft"} & runs.keys():
             if runs[name].tokens != runs["plain"].tokens:
                 sys.exit(f"{name} gave other tokens than plain decoding on prompt {index}")
@@ -260,24 +281,16 @@ def run_useless(args: argparse.Namespace) -> dict[str, Any]:
     )
     prompt = model.tokenizer.encode_chat([{"role": "user", "content": "Tell me a very long story."}]).tokens
     sessions = {"plain": jitney.Session(model), "useless": jitney.Session(model, draft=spoiled, spec=args.spec)}
-    batches, seconds = {name: session.batch(1) for name, session in sessions.items()}, dict.fromkeys(sessions, 0.0)
-    jobs = {name: batch.submit(prompt, max_tokens=args.tokens, ignore_eos=True) for name, batch in batches.items()}
-    for batch in batches.values():
-        batch.prepare()
-    # The two turns advance in step, 64 tokens at a time.
-    for goal in range(64, args.tokens + 64, 64):
-        for name, batch in batches.items():
-            start = time.perf_counter()
-            while batch and len(jobs[name].generated) < goal:
-                batch.step()
-            seconds[name] += time.perf_counter() - start
-    plain, useless = (job.turn for job in jobs.values())
+    runs = in_step({name: jitney_answer(own, prompt, args.tokens, ignore_eos=True) for name, own in sessions.items()})
+    plain, useless = runs.values()
     if plain.tokens != useless.tokens:
         sys.exit("the draft changed the tokens")
-    overhead, counts = seconds["useless"] / seconds["plain"] - 1, useless.speculation
-    print(f"Over {len(plain.tokens)} tokens: plain {seconds['plain']:.1f} s, useless draft {seconds['useless']:.1f} s")
-    print(f"({overhead:+.1%}, prefill included). It had {counts.accepted} of {counts.drafted} tokens accepted.")
-    return {"seconds": seconds, "overhead": overhead, "speculation": counts, "route": useless.route}
+    plain_s, useless_s = (run.seconds + run.prefill_s for run in runs.values())
+    print(f"Over {len(plain.tokens)} tokens: plain {plain_s:.1f} s, useless draft {useless_s:.1f} s")
+    print(
+        f"({useless_s / plain_s - 1:+.1%}, prefill included). {useless.accepted} of {useless.drafted} drafts were kept."
+    )
+    return {"runs": runs, "route": sessions["useless"].route}
 
 
 def main() -> None:
