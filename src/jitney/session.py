@@ -107,11 +107,13 @@ class Session:
         `on_token` (called with each `Token`; returning False ends the turn), `cancel` (a `threading.Event`) and
         `timeout` (seconds). Ctrl-C ends the turn too. A turn that is ended so returns what it has, as `cancelled`.
         """
-        stream = self.stream(prompt, processors=processors, **options)
-        for _ in stream:
-            pass
-        assert stream.turn is not None
-        return stream.turn
+        with self.batch(1, processors=processors) as batch:
+            job = batch.submit(prompt, **options)
+            job.streamed = False
+            while batch:
+                batch.step_or_interrupt()
+        assert job.turn is not None
+        return job.turn
 
     def stream(self, prompt: Prompt, *, processors: Iterable[Processor] = (), **options: Any) -> Stream:
         """`generate`, as an iterator of text."""

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from threading import Event
 from unittest.mock import Mock
 
 import jax
@@ -169,6 +170,34 @@ def test_seeds_repeat_whatever_the_bursts(monkeypatch):
     for seconds in (1e-9, 1e9):
         monkeypatch.setattr(bursts, "BURST_S", seconds)
         assert session.generate(PROMPT, seed=first.seed, **settings).tokens == first.tokens
+
+
+@pytest.mark.parametrize(
+    ("watcher", "steps"),
+    [
+        ({}, 20),
+        ({"on_token": id}, 5),
+        ({"stop": "never"}, 5),
+        ({"timeout": 600}, 5),
+        ({"cancel": Event()}, 5),
+        (None, 5),
+    ],
+)
+def test_bursts_are_long_only_when_nobody_is_waiting(monkeypatch, watcher, steps):
+    session, decode, counts = session_of(), bursts.Bursts._decode, []
+    session._engine.step_s = Mock(get=lambda *_: 0.01, __setitem__=Mock())
+
+    def counted(*arguments):
+        burst = decode(*arguments)
+        counts.append(int(burst.counts[0]))
+        return burst
+
+    monkeypatch.setattr(bursts.Bursts, "_decode", counted)
+    if watcher is None:
+        list(session.stream(PROMPT, max_tokens=21, **FREE))
+    else:
+        session.generate(PROMPT, max_tokens=21, **watcher, **FREE)
+    assert counts == [1] + [steps] * (20 // steps)
 
 
 def test_top_k_one_is_greedy():

@@ -18,7 +18,8 @@ from jitney.model.errors import ComputeError, JitneyError
 from jitney.model.ops.base import Truncation
 from jitney.model.state import PAGE
 
-BURST_S = 0.05  # short enough that streaming feels live, and long enough to hide the host's work
+BURST_S = 0.05  # short enough that streaming feels live
+UNWATCHED = 4  # times as long where nobody is waiting: the host's 2 ms between bursts is 4% of a short one
 UNTIMED_STEPS = 8
 _ALL_TOKENS = 2**30
 
@@ -60,8 +61,9 @@ class Bursts:
         # Rows join between bursts, which decides the shapes. Where shapes change bits, the clock must have no say.
         if self._rows > 1 and runner.placement.backend != "native":
             return np.int32(UNTIMED_STEPS)
-        step_s = self._engine.step_s.get((loop, len(strands)), BURST_S)
-        return np.int32(min(max(1, round(BURST_S / step_s)), BURST))
+        burst_s = BURST_S if any(job.watched for job in strands) else UNWATCHED * BURST_S
+        step_s = self._engine.step_s.get((loop, len(strands)), burst_s)
+        return np.int32(min(max(1, round(burst_s / step_s)), BURST))
 
     def _options(self, strands: Strands) -> dict[str, Any]:
         return {"processors": self._processors, "top": top_of(list(strands), self._engine.network.vocab_size)}

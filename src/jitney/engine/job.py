@@ -56,6 +56,7 @@ class Job:
         self.turn: Turn | None = None
         self.generated: list[Token] = []
         self.text = ""
+        self.streamed = True  # whether the caller may read the text before the turn ends
         self.reused: int | None = None
         self.timings = Timings()
         self.speculation: Speculation | None = None
@@ -78,6 +79,12 @@ class Job:
     def tokens(self) -> list[int]:
         """The prompt and what has been delivered: all that a replay needs."""
         return self.prompt.tokens + [token.id for token in self.generated]
+
+    @property
+    def watched(self) -> bool:
+        """Whether anything but Ctrl-C waits on the host's look between bursts."""
+        listeners = self._on_token is not None or self._cancel is not None
+        return self.streamed or listeners or self._deadline < math.inf or bool(self.settings.stop)
 
     def cancel(self) -> None:
         self._cancelled = True
