@@ -26,10 +26,12 @@ def costs(folder: Path, rounds: int) -> str:
     name = "smollm2-360m-q8_0"
     ours = Ours(jitney.load(folder / f"{name}.gguf"))
     sampled = [partial(ours.decode, top_k=40, **SAMPLING), partial(ours.decode, top_p=0.95, **SAMPLING)]
-    greedy, top_k, top_p = alternate(3 * rounds, ours.decode, *sampled).T
+    streaming = partial(ours.decode, on_token=lambda _: None)
+    greedy, top_k, top_p, streamed = alternate(8 * rounds, ours.decode, *sampled, streaming).T
     found = [
         compared(name, "top-k 40 against greedy", top_k, greedy, "0.95"),
         compared(name, "top-p 0.95 against greedy", top_p, greedy, "0.95"),
+        compared(name, "streaming against greedy", streamed, greedy),
         compared(name, "one core taken against none", *alternate(rounds, partial(_crowded, ours), ours.decode).T),
     ]
     prompts = [prompt(64)[8 * row :][:8] for row in range(8)]

@@ -17,19 +17,20 @@ def llama_cpp(folder: Path, rounds: int, plot: Path) -> str:
     for path in files_in(folder):
         name, model = path.stem, jitney.load(path)
         ours, theirs = Ours(model), LlamaCpp(model.path)
-        decode = alternate(2 * rounds - 1, ours.decode, theirs.decode)
-        found.append(compared(name, "decode", *decode.T, "1.1"))
-        memory, arithmetic = ceilings.memory_rate(), ceilings.arithmetic_rate()
-        prefill = alternate(rounds, ours.prefill, theirs.prefill)
-        found.append(compared(name, "512-token prefill", *prefill.T, "2.5" if "q8_0" in name else "1.8"))
+        *decode, memory = alternate(4 * rounds, ours.decode, theirs.decode, ceilings.memory_rate).T
+        found.append(compared(name, "decode", *decode, "1.1"))
+        arithmetic = ceilings.arithmetic_of("bfloat16" if "f16" in name else "int8")
+        *prefill, peak = alternate(
+            rounds, ours.prefill, theirs.prefill, partial(ceilings.arithmetic_rate, arithmetic)
+        ).T
+        found.append(compared(name, "512-token prefill", *prefill, "2.5" if "q8_0" in name else "1.8"))
         deep = alternate(rounds, partial(ours.decode, DEPTH), partial(theirs.decode, DEPTH))
         found.append(compared(name, "decode after 2,048 tokens", *deep.T, "1.0"))
-        moved = found[-3].ours * ceilings.bytes_per_step(model)
-        multiplied = found[-2].ours * ceilings.products_per_token(model)
-        shares.append((name, _share(moved, memory), _share(multiplied, arithmetic)))
+        moved, multiplied = decode[0] * ceilings.bytes_per_step(model), prefill[0] * ceilings.products_per_token(model)
+        shares.append((name, _share(moved, memory), f"{_share(multiplied, peak)}, {arithmetic}"))
         del model, ours, theirs
     _plot(found, plot)
-    header = ("Model", "Decode against a plain read, GB/s", "Prefill against float32 BLAS, G multiply-adds/s")
+    header = ("Model", "Decode against a plain read, GB/s", "Prefill against the peak, G multiply-adds/s")
     return ratio_table(found, "Jitney, tokens/s", "llama.cpp, tokens/s") + "\n\n" + table(header, shares)
 
 
@@ -37,7 +38,8 @@ def perplexity(folder: Path, rounds: int) -> str:
     import torch
     from transformers import AutoModelForCausalLM
 
-    path, ids, found = locate("smollm2-360m"), prompt(512), []
+    path, ids, found, shares = locate("smollm2-360m"), prompt(512), [], []
+    products = ceilings.products_per_token(jitney.load(path), head=True)
 
     def scoring(session: jitney.Session) -> float:
         return rate(len(ids), lambda: session.score(ids))
@@ -55,16 +57,20 @@ def perplexity(folder: Path, rounds: int) -> str:
     for precision, dtype, target in (("fast", "bfloat16", "1.5"), ("exact", "float32", "1.8")):
         peer = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
         loss(peer, 16)
-        rates = alternate(rounds, warm(path, precision), partial(loss, peer))
-        found.append(compared("smollm2-360m", f"`{precision}` against transformers {dtype}", *rates.T, target))
+        arithmetic = ceilings.arithmetic_of(dtype)
+        ceiling = partial(ceilings.arithmetic_rate, arithmetic)
+        *rates, peak = alternate(2 * rounds, warm(path, precision), partial(loss, peer), ceiling).T
+        found.append(compared("smollm2-360m", f"`{precision}` against transformers {dtype}", *rates, target))
+        shares.append((f"`{precision}`, {arithmetic}", *(_share(speeds * products, peak) for speeds in rates)))
     quantized = folder / "smollm2-360m-q8_0.gguf"
     rates = alternate(rounds, warm(quantized, "exact"), LlamaCpp(quantized).prefill)
     found.append(compared(quantized.stem, "`exact` against llama.cpp's prefill", *rates.T, "1.0"))
-    return ratio_table(found, "Jitney, tokens/s", "Peer, tokens/s")
+    header = ("G multiply-adds/s against the peak", "Jitney", "transformers")
+    return ratio_table(found, "Jitney, tokens/s", "Peer, tokens/s") + "\n\n" + table(header, shares)
 
 
-def _share(reached: float, ceiling: float) -> str:
-    return f"{reached / 1e9:.1f} of {ceiling / 1e9:.1f} ({reached / ceiling:.0%})"
+def _share(reached: np.ndarray, ceiling: np.ndarray) -> str:
+    return f"{np.median(reached) / 1e9:.1f} of {np.median(ceiling) / 1e9:.1f} ({np.median(reached / ceiling):.0%})"
 
 
 def _plot(found: list[Comparison], path: Path) -> None:
