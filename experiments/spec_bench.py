@@ -4,7 +4,8 @@
     python experiments/spec_bench.py useless TARGET.gguf --draft DRAFT.gguf -o results
 
 `tasks` gives speed-ups by task, without prefill and compiling. `useless` measures what a draft model costs when none of
-its tokens is any good. The modes take turns every few tokens, so that a drifting machine treats them alike.
+its tokens is any good. The modes take turns every few tokens, so that a drifting machine treats them alike; only
+transformers, which cannot pause, gives each answer whole.
 The peers need the `bench` extra, and the plot needs matplotlib.
 """
 
@@ -56,8 +57,8 @@ class Run:
     timed: int  # the tokens that `seconds` produced
     rounds: int = 0
     drafted: int = 0
-    accepted: int = 0
     prefill_s: float = 0.0
+    speculation: jitney.Speculation | None = None
     predicted_speedup: float | None = None
 
 
@@ -95,6 +96,7 @@ def jitney_answer(session: jitney.Session, prompt: list[int], limit: int, **opti
     """By the wall clock, so that the host's work between bursts counts too."""
     batch, seconds = session.batch(1), 0.0
     job = batch.submit(prompt, max_tokens=limit, **options)
+    job.streamed = False  # as in `generate`
     batch.prepare()
     while batch:
         yield len(job.generated)
@@ -102,8 +104,8 @@ def jitney_answer(session: jitney.Session, prompt: list[int], limit: int, **opti
         batch.step()
         seconds += time.perf_counter() - start
     tokens, timings, found = job.turn.tokens, job.turn.timings, job.turn.speculation
-    counts = (found.rounds, found.drafted, found.accepted) if found else (len(tokens), 0, 0)
-    return Run(tokens, seconds - timings.prefill_s - timings.compile_s, len(tokens), *counts, timings.prefill_s)
+    counts = (found.rounds, found.drafted) if found else (len(tokens), 0)
+    return Run(tokens, seconds - timings.prefill_s - timings.compile_s, len(tokens), *counts, timings.prefill_s, found)
 
 
 def pass_costs(runner: Runner, prompt: list[int], most: int, repeats: int) -> list[float]:
@@ -254,7 +256,8 @@ def run_tasks(args: argparse.Namespace) -> dict[str, Any]:
     for index, (task, text) in enumerate(choose_prompts(args.prompts, args.per_task)):
         prompt = model.tokenizer.encode_chat([{"role": "user", "content": text}]).tokens
         verify_s, draft_s = measure_costs(session, prompt, SpecSettings.parse(args.spec)[0].max_draft + 1)
-        runs = in_step({name: mode(prompt, args.tokens) for name, mode in modes.items()})
+        order = reversed(modes) if index % 2 else modes
+        runs = in_step({name: modes[name](prompt, args.tokens) for name in order})
         for name in {"lookup", "lookup-ungated", "draft"} & runs.keys():
             if runs[name].tokens != runs["plain"].tokens:
                 sys.exit(f"{name} gave other tokens than plain decoding on prompt {index}")
@@ -285,12 +288,11 @@ def run_useless(args: argparse.Namespace) -> dict[str, Any]:
     plain, useless = runs.values()
     if plain.tokens != useless.tokens:
         sys.exit("the draft changed the tokens")
-    plain_s, useless_s = (run.seconds + run.prefill_s for run in runs.values())
-    print(f"Over {len(plain.tokens)} tokens: plain {plain_s:.1f} s, useless draft {useless_s:.1f} s")
-    print(
-        f"({useless_s / plain_s - 1:+.1%}, prefill included). {useless.accepted} of {useless.drafted} drafts were kept."
-    )
-    return {"runs": runs, "route": sessions["useless"].route}
+    seconds = {name: run.seconds + run.prefill_s for name, run in runs.items()}
+    overhead, counts = seconds["useless"] / seconds["plain"] - 1, useless.speculation
+    print(f"Over {len(plain.tokens)} tokens: plain {seconds['plain']:.1f} s, useless draft {seconds['useless']:.1f} s")
+    print(f"({overhead:+.1%}, prefill included). It had {counts.accepted} of {counts.drafted} tokens accepted.")
+    return {"seconds": seconds, "overhead": overhead, "speculation": counts, "route": sessions["useless"].route}
 
 
 def main() -> None:

@@ -38,9 +38,11 @@ def memory_rate() -> float:
         return rate(2**30, lambda: list(pool.map(np.max, parts)))
 
 
-def arithmetic_of(wanted: str) -> str:
-    """`int8` or `bfloat16` if the processor has a dot product for it, and otherwise `float32`."""
-    return wanted if hasattr(_loops(), wanted) else "float32"
+def arithmetic_of(model: jitney.Model, precision: str) -> str:
+    """`int8` or `bfloat16` if the kernels use it and the processor has its dot product, and otherwise `float32`."""
+    layout = _matrices(model)[0].parts[0].layout
+    wanted = "int8" if layout.planes else "bfloat16" if layout.name == "BF16" else "float32"
+    return wanted if precision == "fast" and hasattr(_loops(), wanted) else "float32"
 
 
 def arithmetic_rate(arithmetic: str) -> float:
@@ -56,8 +58,16 @@ def bytes_per_step(model: jitney.Model) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(read))
 
 
-def products_per_token(model: jitney.Model, head: bool = False) -> int:
-    """Multiply-adds with the layers' weights, and the output head's. Attention's own are left out."""
+def products_per_token(model: jitney.Model, scoring: bool) -> int:
+    """Multiply-adds with weights. Prefill has no output head, and of the last layer only the keys and values."""
+    config = model.config
+    layer = sum(math.prod(matrix.shape) for matrix in _matrices(model))
+    last = (
+        layer + config.vocab_size * config.width if scoring else 2 * config.kv_heads * config.head_size * config.width
+    )
+    return (config.layers - 1) * layer + last
+
+
+def _matrices(model: jitney.Model) -> list[Packed]:
     leaves = jax.tree.leaves(model.weights["blocks"], is_leaf=lambda node: isinstance(node, Packed))
-    layers = sum(math.prod(leaf.shape) * len(leaf.places) for leaf in leaves if isinstance(leaf, Packed))
-    return layers + head * model.config.vocab_size * model.config.width
+    return [leaf for leaf in leaves if isinstance(leaf, Packed)]

@@ -19,14 +19,15 @@ def llama_cpp(folder: Path, rounds: int, plot: Path) -> str:
         ours, theirs = Ours(model), LlamaCpp(model.path)
         *decode, memory = alternate(4 * rounds, ours.decode, theirs.decode, ceilings.memory_rate).T
         found.append(compared(name, "decode", *decode, "1.1"))
-        arithmetic = ceilings.arithmetic_of("bfloat16" if "f16" in name else "int8")
+        arithmetic = ceilings.arithmetic_of(model, "fast")
         *prefill, peak = alternate(
             rounds, ours.prefill, theirs.prefill, partial(ceilings.arithmetic_rate, arithmetic)
         ).T
         found.append(compared(name, "512-token prefill", *prefill, "2.5" if "q8_0" in name else "1.8"))
         deep = alternate(rounds, partial(ours.decode, DEPTH), partial(theirs.decode, DEPTH))
         found.append(compared(name, "decode after 2,048 tokens", *deep.T, "1.0"))
-        moved, multiplied = decode[0] * ceilings.bytes_per_step(model), prefill[0] * ceilings.products_per_token(model)
+        moved = decode[0] * ceilings.bytes_per_step(model)
+        multiplied = prefill[0] * ceilings.products_per_token(model, scoring=False)
         shares.append((name, _share(moved, memory), f"{_share(multiplied, peak)}, {arithmetic}"))
         del model, ours, theirs
     _plot(found, plot)
@@ -39,13 +40,14 @@ def perplexity(folder: Path, rounds: int) -> str:
     from transformers import AutoModelForCausalLM
 
     path, ids, found, shares = locate("smollm2-360m"), prompt(512), [], []
-    products = ceilings.products_per_token(jitney.load(path), head=True)
+    model = jitney.load(path)
+    products = ceilings.products_per_token(model, scoring=True)
 
     def scoring(session: jitney.Session) -> float:
         return rate(len(ids), lambda: session.score(ids))
 
-    def warm(model: Path, precision: str) -> partial[float]:
-        session = jitney.Session(jitney.load(model), precision=precision, device="cpu")
+    def warm(model: jitney.Model, precision: str) -> partial[float]:
+        session = jitney.Session(model, precision=precision, device="cpu")
         session.score(ids)
         return partial(scoring, session)
 
@@ -57,13 +59,13 @@ def perplexity(folder: Path, rounds: int) -> str:
     for precision, dtype, target in (("fast", "bfloat16", "1.5"), ("exact", "float32", "1.8")):
         peer = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
         loss(peer, 16)
-        arithmetic = ceilings.arithmetic_of(dtype)
+        arithmetic = ceilings.arithmetic_of(model, precision)
         ceiling = partial(ceilings.arithmetic_rate, arithmetic)
-        *rates, peak = alternate(2 * rounds, warm(path, precision), partial(loss, peer), ceiling).T
+        *rates, peak = alternate(2 * rounds, warm(model, precision), partial(loss, peer), ceiling).T
         found.append(compared("smollm2-360m", f"`{precision}` against transformers {dtype}", *rates, target))
         shares.append((f"`{precision}`, {arithmetic}", *(_share(speeds * products, peak) for speeds in rates)))
     quantized = folder / "smollm2-360m-q8_0.gguf"
-    rates = alternate(rounds, warm(quantized, "exact"), LlamaCpp(quantized).prefill)
+    rates = alternate(rounds, warm(jitney.load(quantized), "exact"), LlamaCpp(quantized).prefill)
     found.append(compared(quantized.stem, "`exact` against llama.cpp's prefill", *rates.T, "1.0"))
     header = ("G multiply-adds/s against the peak", "Jitney", "transformers")
     return ratio_table(found, "Jitney, tokens/s", "Peer, tokens/s") + "\n\n" + table(header, shares)

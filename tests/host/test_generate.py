@@ -173,19 +173,12 @@ def test_seeds_repeat_whatever_the_bursts(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("watcher", "steps"),
-    [
-        ({}, 20),
-        ({"on_token": id}, 5),
-        ({"stop": "never"}, 5),
-        ({"timeout": 600}, 5),
-        ({"cancel": Event()}, 5),
-        (None, 5),
-    ],
+    "watcher", [{}, {"on_token": id}, {"stop": "never"}, {"timeout": 600}, {"cancel": Event()}, None]
 )
-def test_bursts_are_long_only_when_nobody_is_waiting(monkeypatch, watcher, steps):
+@pytest.mark.parametrize(("step_s", "watched", "unwatched"), [(0.05, 1, 4), (0.0125, 4, 8), (0.05 / 12, 12, 12)])
+def test_bursts_are_long_only_when_nobody_is_waiting(monkeypatch, watcher, step_s, watched, unwatched):
     session, decode, counts = session_of(), bursts.Bursts._decode, []
-    session._engine.step_s = Mock(get=lambda *_: 0.01, __setitem__=Mock())
+    session._engine.step_s = Mock(get=lambda *_: step_s, __setitem__=Mock())
 
     def counted(*arguments):
         burst = decode(*arguments)
@@ -194,10 +187,11 @@ def test_bursts_are_long_only_when_nobody_is_waiting(monkeypatch, watcher, steps
 
     monkeypatch.setattr(bursts.Bursts, "_decode", counted)
     if watcher is None:
-        list(session.stream(PROMPT, max_tokens=21, **FREE))
+        list(session.stream(PROMPT, max_tokens=25, **FREE))
     else:
-        session.generate(PROMPT, max_tokens=21, **watcher, **FREE)
-    assert counts == [1] + [steps] * (20 // steps)
+        session.generate(PROMPT, max_tokens=25, **watcher, **FREE)
+    steps = unwatched if watcher == {} else watched
+    assert counts == [1] + [steps] * (24 // steps)
 
 
 def test_top_k_one_is_greedy():

@@ -88,6 +88,7 @@ void multiply_floats(const Tile& tile) {
   if (tile.rows > kFewRows) return multiply_unpacked<kLayout>(tile);
   const Matrix& m = *tile.weight;
   TileSums t(tile);
+  t.fetch_outputs(tile, kFewRows);
   with_count<kFewRows>(tile.rows, [&](auto count) {
     for (int64_t begin = 0; begin < m.k; begin += kRun) {
       const float* x = static_cast<const float*>(tile.prepared) + begin * tile.rows;

@@ -19,7 +19,9 @@ from jitney.model.ops.base import Truncation
 from jitney.model.state import PAGE
 
 BURST_S = 0.05  # short enough that streaming feels live
-UNWATCHED = 4  # times as long where nobody is waiting: the host's 2 ms between bursts is 4% of a short one
+# The host's 2 ms between bursts is 4% of that, so where nobody is waiting they may be this many times as long. They
+# grow to no more steps than the throughput gate's sample, since its probes and holds would stretch with them.
+UNWATCHED, UNWATCHED_STEPS = 4, 8
 UNTIMED_STEPS = 8
 _ALL_TOKENS = 2**30
 
@@ -61,9 +63,10 @@ class Bursts:
         # Rows join between bursts, which decides the shapes. Where shapes change bits, the clock must have no say.
         if self._rows > 1 and runner.placement.backend != "native":
             return np.int32(UNTIMED_STEPS)
-        burst_s = BURST_S if any(job.watched for job in strands) else UNWATCHED * BURST_S
-        step_s = self._engine.step_s.get((loop, len(strands)), burst_s)
-        return np.int32(min(max(1, round(burst_s / step_s)), BURST))
+        steps = BURST_S / self._engine.step_s.get((loop, len(strands)), UNWATCHED * BURST_S)
+        if not any(job.watched for job in strands):
+            steps = max(steps, min(UNWATCHED * steps, UNWATCHED_STEPS))
+        return np.int32(min(max(1, round(steps)), BURST))
 
     def _options(self, strands: Strands) -> dict[str, Any]:
         return {"processors": self._processors, "top": top_of(list(strands), self._engine.network.vocab_size)}
