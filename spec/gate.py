@@ -13,7 +13,7 @@ class _Sample:
     seconds: float = 0.0
     rounds: int = 0
     tokens: int = 0
-    drafted: int = 0
+    proposals: int = 0  # the rounds that had a draft
 
 
 class Gate:
@@ -45,14 +45,18 @@ class Gate:
         if not self._probe and not self._winner and speeds[False] <= self._settings.min_speedup * speeds[True]:
             self._probe = list(_PROBE)
 
-    def record(self, seconds: float, rounds: int, tokens: int, drafted: int, compiled: bool = False) -> None:
-        """Takes one burst. Bursts add up to a sample, which begins again after one that compiled."""
+    def record(self, seconds: float, rounds: int, tokens: int, proposals: int, compiled: bool = False) -> None:
+        """Takes one burst. Bursts add up to a sample, which begins again after one that compiled.
+
+        Once a sample has a draft, only rounds with drafts count towards its length. Lookup drafts now and then, and the
+        two or three drafts of eight rounds say little about what it yields.
+        """
         held = self._sample
-        sample = _Sample(held.seconds + seconds, held.rounds + rounds, held.tokens + tokens, held.drafted + drafted)
-        complete = sample.rounds >= SAMPLE_ROUNDS and sample.seconds > 0
+        sample = _Sample(held.seconds + seconds, held.rounds + rounds, held.tokens + tokens, held.proposals + proposals)
+        complete = (sample.proposals or sample.rounds) >= SAMPLE_ROUNDS and sample.seconds > 0
         self._sample = _Sample() if complete or compiled else sample
         if complete and not compiled:
-            self._weigh(sample.drafted > 0, sample.tokens / sample.seconds)
+            self._weigh(sample.proposals > 0, sample.tokens / sample.seconds)
 
     def _weigh(self, drafted: bool, speed: float) -> None:
         if drafted and not self._warm:

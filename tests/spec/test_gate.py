@@ -16,7 +16,7 @@ def run(gate, samples, speed):
     for _ in range(samples):
         drafting = gate.drafting
         done += "d" if drafting else "p"
-        gate.record(1 / speed if drafting else 1, 8, 8, 20 * drafting)
+        gate.record(1 / speed if drafting else 1, 8, 8, 8 * drafting)
     return done
 
 
@@ -51,7 +51,7 @@ def test_the_first_drafting_sample_and_those_that_compiled_are_not_timed():
     gate = make_gate()
     run(gate, 1, 0.001)
     run(gate, 1, 1.1)
-    gate.record(1000, 8, 8, 20, compiled=True)
+    gate.record(1000, 8, 8, 8, compiled=True)
     assert run(gate, 4, 1.1) == "dpdd"
 
 
@@ -59,8 +59,16 @@ def test_short_bursts_add_up_to_one_sample():
     gate, done = make_gate(), ""
     for _ in range(13):
         done += "d" if gate.drafting else "p"
-        gate.record(1, 3, 6 if gate.drafting else 3, 5 * gate.drafting)
+        gate.record(1, 3, 6 if gate.drafting else 3, 3 * gate.drafting)
     assert done == "d" * 9 + "p" * 3 + "d"
+
+
+def test_a_sample_of_sparse_drafts_lasts_until_eight_rounds_have_had_one():
+    gate, done = make_gate(), ""
+    for _ in range(14):
+        done += "d" if gate.drafting else "p"
+        gate.record(1, 8, 12 if gate.drafting else 8, 2 * gate.drafting)
+    assert done == "d" * 12 + "pd"
 
 
 def test_a_sample_without_drafts_counts_as_plain():

@@ -58,8 +58,8 @@ class SpeculativeBursts(Bursts):
             burst = self._decode(runner, strands)
             control = progress.control.idled(burst.counts)
         if gate:
-            rounds, drafted = control.rounds - progress.control.rounds, control.drafted - progress.control.drafted
-            counts = int(rounds.max()), int(burst.counts.sum()), int(drafted.sum())
+            rounds, proposals = control.rounds - progress.control.rounds, control.proposals - progress.control.proposals
+            counts = int(rounds.max()), int(burst.counts.sum()), int(proposals.max())
             gate.record(self._speculator.clock() - start, *counts, compiled=runner.programs.compile_s > compile_s)
         for row, job in enumerate(strands):
             self._controls[job] = jax.tree.map(itemgetter(row), control)
