@@ -131,9 +131,10 @@ def speculate(
         with jax.named_scope("draft"):
             draft, draft_state = _proposal(drafter, request, carry.draft_state)
         carry = replace(carry, draft_state=draft_state)
-        if ops.skips_padding:
+        if ops.skips_padding and draft_state is not None:
             return judge(draft, carry)
-        # Padding costs as much as a token here, so a round without a draft gets a pass of its own, one token wide.
+        # A round without a draft gets a pass of its own, one token wide. Even padding that is skipped costs 4% of a
+        # step, which matters to a drafter like lookup, whose rounds are mostly empty.
         some = draft.counts.any()
         carry = _when(some, partial(judge, draft), carry)
         return _when(~some, partial(judge, Draft(draft.tokens[:, :0], draft.counts)), carry)
