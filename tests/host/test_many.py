@@ -38,7 +38,8 @@ def test_samples_of_one_prompt_share_its_pages(architecture):
     assert [job.turn.reused for job in jobs] == [0, 99, 99, 99] and session.batched_prefills == 1
 
 
-def test_a_finished_row_is_refilled_while_the_others_go_on():
+def test_a_finished_row_is_refilled_while_the_others_go_on(monkeypatch):
+    monkeypatch.setattr(bursts, "BURST_S", 1e-9)  # in one long burst, the last two would end together
     with session_of().batch(4) as batch:
         jobs = [batch.submit(ids(5, n), max_tokens=n, ignore_eos=True) for n in (100, 2, 2, 2, 3)]
         order = []
