@@ -17,11 +17,12 @@ from jitney.engine.runner import Interval, Runner
 from jitney.model.errors import ComputeError, JitneyError
 from jitney.model.ops.base import Truncation
 from jitney.model.state import PAGE
+from jitney.spec.gate import SAMPLE_ROUNDS
 
 BURST_S = 0.05  # short enough that streaming feels live
 # The host's 2 ms between bursts is 4% of that, so where nobody is waiting they may be this many times as long. They
 # grow to no more steps than the throughput gate's sample, since its probes and holds would stretch with them.
-UNWATCHED, UNWATCHED_STEPS = 4, 8
+UNWATCHED = 4
 UNTIMED_STEPS = 8
 _ALL_TOKENS = 2**30
 
@@ -63,9 +64,9 @@ class Bursts:
         # Rows join between bursts, which decides the shapes. Where shapes change bits, the clock must have no say.
         if self._rows > 1 and runner.placement.backend != "native":
             return np.int32(UNTIMED_STEPS)
-        steps = BURST_S / self._engine.step_s.get((loop, len(strands)), UNWATCHED * BURST_S)
+        steps = BURST_S / self._engine.step_s.get((loop, len(strands)), np.inf)  # one step, until one is timed
         if not any(job.watched for job in strands):
-            steps = max(steps, min(UNWATCHED * steps, UNWATCHED_STEPS))
+            steps = max(steps, min(UNWATCHED * steps, SAMPLE_ROUNDS))
         return np.int32(min(max(1, round(steps)), BURST))
 
     def _options(self, strands: Strands) -> dict[str, Any]:
