@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 TYPED := build/typed
 SANITIZED := build/sanitized
 
-.PHONY: setup test demo lint sanitize
+.PHONY: setup test test-exhaustive demo lint sanitize
 
 setup: $(INSTALLED)
 
@@ -15,7 +15,10 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard model/native/*.* model/na
 	touch $@
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not exhaustive"
+
+test-exhaustive: setup
+	$(BIN)/pytest -n 2 -m exhaustive
 
 demo: setup
 	$(BIN)/jitney pull smollm2-135m

@@ -20,7 +20,12 @@ settings.load_profile("repeatable")
 
 
 def pytest_configure(config):
-    """Identical programs compile once a run. xdist's workers inherit the folder from the process that starts them."""
-    if not hasattr(config, "workerinput"):
+    """Identical programs compile once a run, or once for all runs that name a folder in `JITNEY_TEST_CACHE`.
+
+    xdist's workers inherit the folder from the process that starts them.
+    """
+    if kept := os.environ.get("JITNEY_TEST_CACHE"):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = kept
+    elif not hasattr(config, "workerinput"):
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jitney-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -53,7 +53,8 @@ class Ops(ABC):
     """A back end at a precision. Hashable, so that it can be a static argument."""
 
     name: ClassVar[str]
-    skips_padding: ClassVar[bool] = False
+    shape_invariant: ClassVar[bool] = False  # a token's results have the same bits whatever else is in the call
+    skips_padding: ClassVar[bool] = False  # padding costs next to no time
     precision: Precision = "exact"
 
     @property

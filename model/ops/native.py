@@ -32,6 +32,7 @@ class NativeOps(Ops):
     """`fast` rounds activations: to int8 for quantized weights, and for BF16 ones to bfloat16 if the CPU has it."""
 
     name: ClassVar[str] = "native"
+    shape_invariant: ClassVar[bool] = True
     skips_padding: ClassVar[bool] = True
     threads: int = field(default_factory=default_threads)
     instruction_set: str = field(default_factory=library.default_instruction_set)
