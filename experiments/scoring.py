@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 import jitney
+from jitney.data.records import Record
 from jitney.scoring.blocks import Options, RowScorer
-from jitney.scoring.records import Record
 
 TINY = Path(__file__).parents[1] / "tests/data/tiny-models/llama/model.gguf"
 WINDOW, CONTEXT, CHOICE = 512, 400, 8

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from jitney.scoring.records import spelled
+from jitney.data.records import spelled
 
 Update = Callable[[int, int], None]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jitney.cli import output
+from jitney.data.readers import read_records
+from jitney.data.records import Record, as_list
 from jitney.model.errors import JitneyError
-from jitney.scoring.readers import read_records
-from jitney.scoring.records import Record, as_list
 
 if TYPE_CHECKING:
     from jitney.model.text.chat import ChatPrompt

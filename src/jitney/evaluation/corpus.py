@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from jitney import files
+from jitney.data.readers import SUFFIXES, format_of, read_records
+from jitney.data.records import Record, as_text
 from jitney.model.errors import JitneyError
-from jitney.scoring.readers import SUFFIXES, format_of, read_records
-from jitney.scoring.records import Record, as_text
 
 Source = str | os.PathLike[str] | Iterable[str]  # a text, a file, or rows
 

@@ -7,13 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+from jitney.data.readers import read_records
+from jitney.data.records import Record
 from jitney.evaluation import receipts
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.scoring import identity
 from jitney.scoring.blocks import Options, RowScorer
-from jitney.scoring.readers import read_records
-from jitney.scoring.records import Record
 from jitney.scoring.run import checked_batch_size, session_for
 from jitney.scoring.tally import Tally, hexadecimal
 from jitney.session import Session

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from jitney.data.records import Record
 from jitney.engine.results import Scores, Span
 from jitney.engine.settings import MOST_TOP_LOGPROBS, whole
 from jitney.model.errors import JitneyError
 from jitney.scoring.batching import automatic_batch_size, score_spans
-from jitney.scoring.records import Record
 from jitney.scoring.rows import LONG, Encoded, RowEncoder, prefix_token, template_date
 from jitney.scoring.run import Run
 from jitney.session import Session

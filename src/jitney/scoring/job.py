@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jitney.data.records import spelled
 from jitney.evaluation import receipts
 from jitney.evaluation.receipts import Record
 from jitney.model.errors import JitneyError
@@ -19,7 +20,6 @@ from jitney.scoring import identity
 from jitney.scoring.blocks import Block, Options, RowScorer
 from jitney.scoring.journal import Header
 from jitney.scoring.output import Output, locked
-from jitney.scoring.records import spelled
 from jitney.scoring.run import Progress, checked_batch_size
 from jitney.scoring.source import Source, survey
 from jitney.scoring.tally import Tally, hexadecimal

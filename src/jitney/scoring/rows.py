@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, Literal
 
+from jitney.data.records import Record, as_list, as_text
 from jitney.engine.results import Span
 from jitney.engine.settings import checked_ids, whole
 from jitney.model.errors import JitneyError
 from jitney.model.text.tokenizer import Tokenizer
-from jitney.scoring.records import Record, as_list, as_text
 
 LONG = ("error", "truncate", "rolling")
 FORMS = ("text", "continuation", "messages", "tokens")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from jitney.data.readers import format_of, read_records
+from jitney.data.records import Record
 from jitney.model.errors import JitneyError
-from jitney.scoring.readers import format_of, read_records
-from jitney.scoring.records import Record
 from jitney.scoring.tally import hexadecimal, record_term
 
 

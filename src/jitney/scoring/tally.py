@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from jitney.scoring.records import Record
+from jitney.data.records import Record
 
 _MODULUS = 2**256
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jitney import JitneyError, Span
-from jitney.scoring.records import Record
+from jitney.data.records import Record
 from jitney.scoring.rows import RowEncoder, prefix_token, rolling_windows, truncated
 from support.scoring import model
 

@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 
 from jitney import JitneyError
-from jitney.scoring import readers
-from jitney.scoring.readers import read_records
+from jitney.data import readers
+from jitney.data.readers import read_records
 
 TEXTS = ["NA", "null", 'She said, "café"; twice', "two\nlines", "a\u2028b\x85c\x0cd", " 007 "]
 CSV = 'id,text\n0,NA\n1,null\n2,"She said, ""café""; twice"\n3,"two\nlines"\n4,a\u2028b\x85c\x0cd\n5," 007 "\n'

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jitney import files
+from jitney.data.records import Record
 from jitney.model.errors import JitneyError
-from jitney.scoring.records import Record
 
 SUFFIXES = {
     "jsonl": (".jsonl", ".ndjson", ".json"),

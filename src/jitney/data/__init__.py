@@ -1,0 +1,1 @@
+"""Users' files of rows and texts, read the same way under every verb."""
