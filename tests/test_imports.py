@@ -7,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = {"model": "jitney.model", "decode": "jitney.decode", "spec": "jitney.spec", "src/jitney": "jitney"}
+HOST_PARTS = ["data", "engine", "session.py", "receipts.py", "scoring", "evaluation"]  # each imports only earlier ones
 
 
 def imported(source):
@@ -22,7 +23,7 @@ def within(name, *packages):
 
 
 def offenders(folder, forbidden):
-    files = sorted((ROOT / folder).rglob("*.py"))
+    files = [ROOT / folder] if folder.endswith(".py") else sorted((ROOT / folder).rglob("*.py"))
     assert files
     return [
         f"{file.relative_to(ROOT)} imports {name}"
@@ -41,6 +42,12 @@ def test_every_form_of_import_is_seen():
 def test_imports_are_absolute_and_run_one_way(folder):
     allowed = list(LAYERS.values())[: list(LAYERS).index(folder) + 1]
     assert not offenders(folder, lambda name: name[0] == "." or (within(name, "jitney") and not within(name, *allowed)))
+
+
+@pytest.mark.parametrize("part", HOST_PARTS)
+def test_the_parts_of_the_host_import_one_way(part):
+    later = [f"jitney.{Path(name).stem}" for name in HOST_PARTS[HOST_PARTS.index(part) + 1 :]]
+    assert not offenders(f"src/jitney/{part}", lambda name: within(name, *later, "jitney.cli"))
 
 
 @pytest.mark.parametrize("folder", LAYERS)

@@ -12,12 +12,12 @@ from jitney.engine.results import Route, Span
 from jitney.evaluation import protocols, statistics, trial
 from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
 from jitney.evaluation.protocols import Plan, Protocol, Window
-from jitney.evaluation.receipts import Record
 from jitney.evaluation.statistics import Figures, Interval
 from jitney.evaluation.trial import Trial
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
+from jitney.receipts import Record
 from jitney.scoring.run import Progress, ScoreTimings, checked_batch_size
 from jitney.session import Session
 

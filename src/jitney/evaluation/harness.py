@@ -13,10 +13,10 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from tqdm import tqdm
 
+from jitney import receipts
 from jitney.engine.programs import bucket
 from jitney.engine.results import Scores, Span
 from jitney.engine.settings import whole
-from jitney.evaluation import receipts
 from jitney.model.errors import JitneyError
 from jitney.model.loading import load
 from jitney.model.model import Model

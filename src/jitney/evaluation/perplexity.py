@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from jitney import receipts
 from jitney.engine.programs import bucket
 from jitney.engine.results import Route
 from jitney.engine.scorer import Scorer
-from jitney.evaluation import protocols, receipts, trial
+from jitney.evaluation import protocols, trial
 from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
 from jitney.evaluation.protocols import Plan, Protocol
-from jitney.evaluation.receipts import Record
 from jitney.evaluation.statistics import Figures
 from jitney.evaluation.trial import Trial
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
+from jitney.receipts import Record
 from jitney.scoring.batching import automatic_batch_size
 from jitney.scoring.run import Progress, ScoreTimings, checked_batch_size
 from jitney.session import Session

@@ -10,9 +10,9 @@ from jaxtyping import Int
 
 from jitney.engine.results import Span
 from jitney.engine.settings import whole
-from jitney.evaluation.receipts import IdsDigest
 from jitney.model.errors import JitneyError
 from jitney.model.text.tokenizer import Tokenizer
+from jitney.receipts import IdsDigest
 from jitney.scoring.rows import prefix_token, rolling_windows, text_span
 
 DEFAULT_CONTEXT = 2048

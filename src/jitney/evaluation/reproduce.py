@@ -7,14 +7,15 @@ from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from jitney.evaluation import compare, perplexity, receipts
+from jitney import receipts
+from jitney.evaluation import compare, perplexity
 from jitney.evaluation.corpus import Reading, Source, read_corpus
-from jitney.evaluation.receipts import Difference, Record
 from jitney.evaluation.trial import Trial, protocol_for
 from jitney.model.errors import JitneyError
 from jitney.model.loading import load
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
+from jitney.receipts import Difference, Record
 from jitney.scoring import api, identity, job
 from jitney.scoring.blocks import Options, RowScorer
 from jitney.scoring.run import Progress, session_for

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jitney.evaluation import receipts
+from jitney import receipts
 from jitney.evaluation.corpus import Corpus
 from jitney.evaluation.protocols import Plan, Protocol
-from jitney.evaluation.receipts import Record
 from jitney.evaluation.statistics import Figures, PerPassage, figures
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
+from jitney.receipts import Record
 from jitney.scoring.run import Run, session_for
 from jitney.session import Session
 

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+from jitney import receipts
 from jitney.data.readers import read_records
 from jitney.data.records import Record
-from jitney.evaluation import receipts
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.scoring import identity

@@ -4,9 +4,9 @@ import itertools
 import logging
 from dataclasses import asdict
 
-from jitney.evaluation import receipts
-from jitney.evaluation.receipts import Difference, Record
+from jitney import receipts
 from jitney.model.errors import JitneyError
+from jitney.receipts import Difference, Record
 from jitney.scoring.blocks import Row, RowScorer
 from jitney.scoring.journal import Checkpoint, Header
 from jitney.scoring.output import Output

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jitney import receipts
 from jitney.data.records import spelled
-from jitney.evaluation import receipts
-from jitney.evaluation.receipts import Record
 from jitney.model.errors import JitneyError
+from jitney.receipts import Record
 from jitney.scoring import identity
 from jitney.scoring.blocks import Block, Options, RowScorer
 from jitney.scoring.journal import Header

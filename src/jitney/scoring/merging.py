@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from jitney.evaluation import receipts
-from jitney.evaluation.receipts import Record
+from jitney import receipts
 from jitney.model.errors import JitneyError
+from jitney.receipts import Record
 from jitney.scoring import identity
 from jitney.scoring.journal import SUFFIX, Checkpoint, Header, Journal
 from jitney.scoring.output import Output, locked

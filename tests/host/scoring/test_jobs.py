@@ -15,9 +15,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jitney import Session, load, reproduce
+from jitney import Session, load, receipts, reproduce
 from jitney import score as score_in_memory
-from jitney.evaluation import receipts
 from jitney.scoring.job import rerun
 from jitney.scoring.output import Output
 from support.backends import needs_native
