@@ -22,7 +22,7 @@ from jitney.model.ops import library
 from jitney.model.weights.packed import Packed
 from jitney.session import Session
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]  # a receipt, or a part of one
 
 FORMAT = 1
 LIBRARIES = ("jitney", "jax", "jaxlib", "flax", "numpy", "tokenizers", "sentencepiece")
@@ -55,7 +55,7 @@ def _hash_files(files: Sequence[Path], future: Future[list[str]]) -> None:
         future.set_exception(error)
 
 
-def model_record(session: Session) -> Record:
+def model_record(session: Session) -> JsonObject:
     """Waits for the hashes. Dense or replaced weights may no longer be the files', so they get their own."""
     model = session.model
     leaves = jax.tree.leaves(session.weights, is_leaf=lambda node: isinstance(node, Packed))
@@ -76,7 +76,7 @@ def _arrays_digest(arrays: Sequence[Any]) -> str:
     return digest.hexdigest()
 
 
-def environment(session: Session) -> Record:
+def environment(session: Session) -> JsonObject:
     """What decides the bits of a score, given the model and the ids. Take it after `session.scorer()`."""
     route = session.route
     kind = re.split(r"\W", route.device)[0]
@@ -92,7 +92,7 @@ def environment(session: Session) -> Record:
     }
 
 
-def batched_environment(session: Session, batch_size: int | None) -> Record:
+def batched_environment(session: Session, batch_size: int | None) -> JsonObject:
     """Only on xla can the batch size change a bit."""
     return environment(session) | {"batch_size": None if session.route.backend == "native" else batch_size}
 
@@ -128,13 +128,13 @@ class Difference:
         return f"{self.name} was {_brief(self.recorded)} and is now {_brief(self.found)}"
 
 
-def differences(recorded: Record, found: Record, ignore: Collection[str] = ("path",)) -> list[Difference]:
+def differences(recorded: JsonObject, found: JsonObject, ignore: Collection[str] = ("path",)) -> list[Difference]:
     """Every value that differs, apart from those under a key in `ignore`, at any depth."""
     old, new = dict(_flattened(recorded, ignore)), dict(_flattened(found, ignore))
     return [Difference(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
 
 
-def _flattened(record: Record, ignore: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(record: JsonObject, ignore: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
         if key in ignore:
             continue

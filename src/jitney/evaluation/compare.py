@@ -17,8 +17,8 @@ from jitney.evaluation.trial import Trial
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
-from jitney.receipts import Record
-from jitney.scoring.run import Progress, ScoreTimings, checked_batch_size
+from jitney.receipts import JsonObject
+from jitney.scoring.run import OnProgress, ScoreTimings, checked_batch_size
 from jitney.session import Session
 
 # What is kept of each scored token, for each model.
@@ -47,7 +47,7 @@ class Compared(Figures):
 @dataclass(frozen=True)
 class Comparison:
     models: list[Compared]  # the base first
-    receipt: Record
+    receipt: JsonObject
 
 
 def compare(
@@ -64,7 +64,7 @@ def compare(
     backend: str | None = None,
     device: Any = None,
     threads: int | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
     **reading: Any,
 ) -> Comparison:
     """The text and the keywords are those of `jitney.perplexity`. Any `batch_size` scores one window at a time."""
@@ -77,7 +77,7 @@ def compare(
     return measure(runs, corpus, settled, progress)
 
 
-def measure(runs: Sequence[Trial], corpus: Corpus, protocol: Protocol, progress: Progress | None) -> Comparison:
+def measure(runs: Sequence[Trial], corpus: Corpus, protocol: Protocol, progress: OnProgress | None) -> Comparison:
     plan = _common_plan([run.model for run in runs], corpus, protocol)
     passages, done, total = [], 0, plan.tokens
     for passage in plan.passages:
@@ -142,7 +142,7 @@ def _softmax(logits: Float[np.ndarray, "V"]) -> tuple[Float[np.ndarray, "V"], Fl
 
 def _compared(
     run: Trial, name: str, plan: Plan, own: Sequence[np.ndarray], base: Sequence[np.ndarray]
-) -> tuple[Compared, Record]:
+) -> tuple[Compared, JsonObject]:
     figures, record = run.outcome(plan, [passage["logprob"] for passage in own])
     ratios = [theirs["logprob"] - ours["logprob"] for ours, theirs in zip(own, base, strict=True)]
     tokens = np.concatenate(own)

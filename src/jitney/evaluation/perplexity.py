@@ -17,9 +17,9 @@ from jitney.evaluation.statistics import Figures
 from jitney.evaluation.trial import Trial
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
-from jitney.receipts import Record
+from jitney.receipts import JsonObject
 from jitney.scoring.batching import automatic_batch_size
-from jitney.scoring.run import Progress, ScoreTimings, checked_batch_size
+from jitney.scoring.run import OnProgress, ScoreTimings, checked_batch_size
 from jitney.session import Session
 
 BUSY_CPU_TOKENS = 512  # a window of this many gains nothing from company
@@ -29,7 +29,7 @@ BUSY_CPU_TOKENS = 512  # a window of this many gains nothing from company
 class Perplexity(Figures):
     timings: ScoreTimings
     route: Route
-    receipt: Record
+    receipt: JsonObject
 
 
 def perplexity(
@@ -50,7 +50,7 @@ def perplexity(
     backend: str | None = None,
     device: Any = None,
     threads: int | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> Perplexity:
     """Scores a string, a file given as a `pathlib.Path`, or a list of rows. Keywords are named as the command's flags.
 
@@ -63,7 +63,7 @@ def perplexity(
 
 
 def measure(
-    run: Trial, corpus: Corpus, protocol: Protocol, batch_size: int | None, progress: Progress | None
+    run: Trial, corpus: Corpus, protocol: Protocol, batch_size: int | None, progress: OnProgress | None
 ) -> Perplexity:
     batch_size = checked_batch_size(batch_size)
     plan = protocols.plan(protocol, run.model.tokenizer, corpus.texts)

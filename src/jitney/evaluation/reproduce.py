@@ -15,10 +15,10 @@ from jitney.model.errors import JitneyError
 from jitney.model.loading import load
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
-from jitney.receipts import Difference, Record
+from jitney.receipts import Difference, JsonObject
 from jitney.scoring import api, identity, job
 from jitney.scoring.blocks import Options, RowScorer
-from jitney.scoring.run import Progress, session_for
+from jitney.scoring.run import OnProgress, session_for
 from jitney.session import Session
 
 Given = str | os.PathLike[str] | Model | Session
@@ -56,7 +56,7 @@ def reproduce(
     backend: str | None = None,
     device: Any = None,
     threads: int | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> Reproduction:
     """`result` comes from `perplexity`, `compare` or `score`: itself, its JSON, that JSON's path, or a receipt.
 
@@ -83,7 +83,7 @@ def reproduce(
     return Reproduction(not found, same_numbers, found, again)
 
 
-def _measured(receipt: Record, opening: Iterable[Session], text: Source | None, progress: Progress | None) -> Any:
+def _measured(receipt: JsonObject, opening: Iterable[Session], text: Source | None, progress: OnProgress | None) -> Any:
     reading = Reading(*(_field(receipt, f"text.source.{field.name}", field.type) for field in fields(Reading)))
     source = _still_there(_field(receipt, "text.source.path", str | None), "text") if text is None else text
     corpus, sessions = read_corpus(source, _field(receipt, "protocol.name", str), reading), list(opening)
@@ -96,7 +96,9 @@ def _measured(receipt: Record, opening: Iterable[Session], text: Source | None, 
     return perplexity.measure(runs[0], corpus, protocol, batch_size, progress)
 
 
-def _scored(receipt: Record, opening: Iterable[Session], text: Source | None, progress: Progress | None) -> Record:
+def _scored(
+    receipt: JsonObject, opening: Iterable[Session], text: Source | None, progress: OnProgress | None
+) -> JsonObject:
     for name, kind in _JOB_FIELDS.items():
         _field(receipt, name, kind)
     if not isinstance(text, os.PathLike | None):
@@ -105,7 +107,7 @@ def _scored(receipt: Record, opening: Iterable[Session], text: Source | None, pr
     return job.rerun(next(iter(opening)), receipt, path, progress)
 
 
-def _rows_scored(receipt: Record, opening: Iterable[Session], text: Any, progress: Progress | None) -> Record:
+def _rows_scored(receipt: JsonObject, opening: Iterable[Session], text: Any, progress: OnProgress | None) -> JsonObject:
     if text is None:
         raise JitneyError("a receipt of jitney.score holds no rows: give them, or the path of their file, as the text")
     settings = {field.name: _field(receipt, f"settings.{field.name}", object) for field in fields(Options)}
@@ -118,7 +120,7 @@ def _rows_scored(receipt: Record, opening: Iterable[Session], text: Any, progres
     return {"receipt": api.score_rows(scorer, text, batch_size, kind, encoding).receipt}
 
 
-def _opened(result: Any) -> tuple[Record, Record]:
+def _opened(result: Any) -> tuple[JsonObject, JsonObject]:
     """The result as JSON, and its receipt."""
     name = "the result"
     if isinstance(result, str | os.PathLike):
@@ -146,7 +148,7 @@ def _read(path: Path) -> Any:
         raise JitneyError(f"{path} is not JSON ({error}); save a result with --json > RESULT.json") from error
 
 
-def _as_json(result: Any) -> Record:
+def _as_json(result: Any) -> JsonObject:
     return json.loads(json.dumps(result, default=asdict))
 
 
@@ -167,7 +169,7 @@ def _still_there(path: str | None, what: str) -> Path:
     return Path(path)
 
 
-def _session(record: Record, model: Given | None, tokenizer: str | Path | None, asked: dict[str, Any]) -> Session:
+def _session(record: JsonObject, model: Given | None, tokenizer: str | Path | None, asked: dict[str, Any]) -> Session:
     if isinstance(model, Session):
         return session_for(model, None, asked)
     asked = {name: value for name, value in asked.items() if value is not None}

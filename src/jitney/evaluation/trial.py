@@ -13,7 +13,7 @@ from jitney.evaluation.protocols import Plan, Protocol
 from jitney.evaluation.statistics import Figures, PerPassage, figures
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
-from jitney.receipts import Record
+from jitney.receipts import JsonObject
 from jitney.scoring.run import Run, session_for
 from jitney.session import Session
 
@@ -36,7 +36,7 @@ class Trial(Run):
         self.session.forget_prefix()
         receipts.start_hashing(self.model)
 
-    def outcome(self, plan: Plan, logprobs: PerPassage) -> tuple[Figures, Record]:
+    def outcome(self, plan: Plan, logprobs: PerPassage) -> tuple[Figures, JsonObject]:
         """The figures, and the part of a receipt that is this model's."""
         self.check_device()
         found, digest = figures(logprobs, plan.words, plan.bytes), hashlib.sha256()
@@ -49,7 +49,7 @@ class Trial(Run):
         }
 
 
-def receipt(kind: str, corpus: Corpus, protocol: Protocol, plan: Plan) -> Record:
+def receipt(kind: str, corpus: Corpus, protocol: Protocol, plan: Plan) -> JsonObject:
     """The part of a receipt that does not depend on the model's weights."""
     return {
         "format": receipts.FORMAT,

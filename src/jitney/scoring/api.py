@@ -22,7 +22,7 @@ from jitney.session import Session
 class ScoredRows(list[dict[str, Any]]):
     """The output rows, with the record of what they were computed from."""
 
-    receipt: receipts.Record
+    receipt: receipts.JsonObject
 
 
 def score(

@@ -51,7 +51,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Row:
+class PreparedRow:
     number: int  # in the whole input, from 0
     record: Record
     copied: dict[str, Any]  # the id and the kept columns
@@ -64,10 +64,10 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Block:
-    rows: list[Row]
+class ScoredBlock:
+    rows: list[PreparedRow]
     outputs: list[dict[str, Any]]
-    bad: Row | None  # the row that cut the block short, and ends the run
+    bad: PreparedRow | None  # the row that cut the block short, and ends the run
 
 
 class RowScorer(Run):
@@ -91,13 +91,15 @@ class RowScorer(Run):
         """An earlier run's `date`, or None for today."""
         self._encoder = replace(self._encoder, day=template_date(self.model.tokenizer, recorded))
 
-    def blocks(self, records: Iterable[tuple[int, Record]], batch_size: int | None, done: int = 0) -> Iterator[Block]:
+    def blocks(
+        self, records: Iterable[tuple[int, Record]], batch_size: int | None, done: int = 0
+    ) -> Iterator[ScoredBlock]:
         """Blocks start small, so that results and mistakes show early.
 
         Where one ends depends only on its rows and on how many were `done` before, so a resumed job forms the same.
         """
         unit = batch_size or automatic_batch_size(self.scorer, 1)
-        rows: list[Row] = []
+        rows: list[PreparedRow] = []
         tokens = 0
         for number, record in records:
             row = self.prepare(number, record)
@@ -112,7 +114,7 @@ class RowScorer(Run):
         if rows:
             yield self._scored(rows, batch_size)
 
-    def prepare(self, number: int, record: Record) -> Row:
+    def prepare(self, number: int, record: Record) -> PreparedRow:
         o, id_column = self.options, self.options.id_column or "id"
         given = record.get(id_column)
         copied = {"id": number if given is None else given}
@@ -129,19 +131,19 @@ class RowScorer(Run):
             for name in [*filter(None, [o.id_column]), *(() if o.keep_columns == "all" else o.keep_columns)]:
                 if record.name(name) is None:
                     raise JitneyError(f"the row has no field {name!r}; it has {record.listed()}")
-            return Row(number, record, copied, self._encoder.encode(record))
+            return PreparedRow(number, record, copied, self._encoder.encode(record))
         except JitneyError as error:
-            return Row(number, record, copied, None, str(error))
+            return PreparedRow(number, record, copied, None, str(error))
 
-    def _scored(self, rows: list[Row], batch_size: int | None, bad: Row | None = None) -> Block:
+    def _scored(self, rows: list[PreparedRow], batch_size: int | None, bad: PreparedRow | None = None) -> ScoredBlock:
         if self.session.route.backend != "native":
             # A resumed job starts with an empty cache, and reusing a prefix would change the shapes and so the bits.
             self.session.forget_prefix()
         found = iter(score_spans(self.scorer, [span for row in rows for span in row.spans], batch_size))
         self.check_device()
-        return Block(rows, [self._output(row, [next(found) for _ in row.spans]) for row in rows], bad)
+        return ScoredBlock(rows, [self._output(row, [next(found) for _ in row.spans]) for row in rows], bad)
 
-    def _output(self, row: Row, windows: list[Scores]) -> dict[str, Any]:
+    def _output(self, row: PreparedRow, windows: list[Scores]) -> dict[str, Any]:
         if row.encoded is None:
             return {"id": None, "error": f"{row.record.place}: {row.error}"} | row.copied
         logprobs = [value for scores in windows for value in scores.token_logprobs.tolist()]

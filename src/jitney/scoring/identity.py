@@ -6,11 +6,11 @@ from dataclasses import asdict
 
 from jitney import receipts
 from jitney.model.errors import JitneyError
-from jitney.receipts import Difference, Record
-from jitney.scoring.blocks import Row, RowScorer
+from jitney.receipts import Difference, JsonObject
+from jitney.scoring.blocks import PreparedRow, RowScorer
 from jitney.scoring.journal import Checkpoint, Header
 from jitney.scoring.output import Output
-from jitney.scoring.source import Source
+from jitney.scoring.source import ShardReader
 from jitney.scoring.tally import Tally, digest_term, hexadecimal, record_term
 
 ARITHMETIC = ("precision", "backend", "long_rope")  # of the environment; the rest of it may change, and is recorded
@@ -20,7 +20,7 @@ MENDABLE = ("shard.rows", "shard.records", "settings.context", "settings.long")
 _log = logging.getLogger("jitney")
 
 
-def describe(scorer: RowScorer, source: Source, batch_size: int | None) -> Header:
+def describe(scorer: RowScorer, source: ShardReader, batch_size: int | None) -> Header:
     reading = {"path": str(source.path.absolute()), "format": source.format, "encoding": source.encoding}
     environment = receipts.batched_environment(scorer.session, batch_size)
     return {
@@ -35,7 +35,7 @@ def describe(scorer: RowScorer, source: Source, batch_size: int | None) -> Heade
 def changes(old: Header, new: Header) -> list[Difference]:
     """The differences that would make rows of two jobs unlike."""
 
-    def decisive(header: Header) -> Record:
+    def decisive(header: Header) -> JsonObject:
         arithmetic = {key: latest_environment(header).get(key) for key in ARITHMETIC}
         return {key: header[key] for key in ("model", "shard", "settings")} | arithmetic
 
@@ -47,11 +47,11 @@ def date_of(header: Header) -> str | None:
     return header["input"].get("source", {}).get("date")
 
 
-def latest_environment(header: Header) -> Record:
+def latest_environment(header: Header) -> JsonObject:
     return header["environments"][-1]["environment"]
 
 
-def continued(output: Output, old: Header, new: Header, scorer: RowScorer, source: Source) -> Header:
+def continued(output: Output, old: Header, new: Header, scorer: RowScorer, source: ShardReader) -> Header:
     """The header with which `new` carries `old` on, or a refusal."""
     done, found = output.checkpoint.tally, changes(old, new)
     mendable = output.journal.last().stopped and all(change.name in MENDABLE for change in found)
@@ -76,11 +76,11 @@ def continued(output: Output, old: Header, new: Header, scorer: RowScorer, sourc
     return new | {"environments": without_repeats([*earlier, {"from_row": row, "environment": now}])}
 
 
-def without_repeats(environments: list[Record]) -> list[Record]:
+def without_repeats(environments: list[JsonObject]) -> list[JsonObject]:
     return [next(same) for _, same in itertools.groupby(environments, lambda entry: entry["environment"])]
 
 
-def input_tally(row: Row) -> Tally:
+def input_tally(row: PreparedRow) -> Tally:
     """The part of a row's tally that is known before it is scored."""
     return Tally(
         rows=1,
@@ -92,7 +92,7 @@ def input_tally(row: Row) -> Tally:
     )
 
 
-def summary(header: Header, end: Checkpoint) -> Record:
+def summary(header: Header, end: Checkpoint) -> JsonObject:
     tally, (*earlier, latest) = end.tally, header["environments"]
     receipt = {
         "format": receipts.FORMAT,
@@ -107,7 +107,7 @@ def summary(header: Header, end: Checkpoint) -> Record:
     return counts | {"logprob": float(tally.logprob), "receipt": receipt}
 
 
-def _comes_out_the_same(scorer: RowScorer, source: Source, done: Tally) -> bool:
+def _comes_out_the_same(scorer: RowScorer, source: ShardReader, done: Tally) -> bool:
     rows = itertools.starmap(scorer.prepare, itertools.islice(source.records(), done.rows))
     return sum(map(input_tally, rows), Tally(logprob=done.logprob)).stored() == done.stored()
 

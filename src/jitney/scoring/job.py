@@ -15,13 +15,13 @@ from jax.experimental import multihost_utils
 from jitney import receipts
 from jitney.data.records import spelled
 from jitney.model.errors import JitneyError
-from jitney.receipts import Record
+from jitney.receipts import JsonObject
 from jitney.scoring import identity
-from jitney.scoring.blocks import Block, Options, RowScorer
+from jitney.scoring.blocks import Options, RowScorer, ScoredBlock
 from jitney.scoring.journal import Header
 from jitney.scoring.output import Output, locked
-from jitney.scoring.run import Progress, checked_batch_size
-from jitney.scoring.source import Source, survey
+from jitney.scoring.run import OnProgress, checked_batch_size
+from jitney.scoring.source import ShardReader, survey
 from jitney.scoring.tally import Tally, hexadecimal
 from jitney.session import Session
 
@@ -37,13 +37,13 @@ class _Start:
 
 def run_job(
     scorer: RowScorer,
-    source: Source,
+    source: ShardReader,
     path: Path,
     *,
     batch_size: int | None = None,
     overwrite: bool = False,
-    progress: Progress | None = None,
-) -> Record | None:
+    progress: OnProgress | None = None,
+) -> JsonObject | None:
     """Scores the rows that `path` lacks, and returns the job's summary. A process that does not write returns None."""
     session, batch_size = scorer.session, checked_batch_size(batch_size)
     if scorer.scorer.engine.placement.processes > 1 and jax.process_index():
@@ -72,7 +72,7 @@ def run_job(
     return {"output": str(path)} | run | identity.summary(header, output.checkpoint)
 
 
-def rerun(session: Session, receipt: Record, path: Path, progress: Progress | None = None) -> Record:
+def rerun(session: Session, receipt: JsonObject, path: Path, progress: OnProgress | None = None) -> JsonObject:
     """The summary of a receipt's job, done again on the input at `path`. Its output is thrown away."""
     given, shard = receipt["input"]["source"], receipt["shard"]
     source = survey(path, given["format"], given["encoding"], f"{shard['index']}/{shard['count']}")
@@ -85,7 +85,7 @@ def rerun(session: Session, receipt: Record, path: Path, progress: Progress | No
     return summary | {"output": None}
 
 
-def _begin(output: Output, scorer: RowScorer, source: Source, batch_size: int | None, overwrite: bool) -> Header:
+def _begin(output: Output, scorer: RowScorer, source: ShardReader, batch_size: int | None, overwrite: bool) -> Header:
     old = None if overwrite else output.recover(whole_blocks=scorer.session.route.backend != "native")
     if old:
         scorer.set_date(identity.date_of(old))
@@ -96,7 +96,7 @@ def _begin(output: Output, scorer: RowScorer, source: Source, batch_size: int | 
     return header
 
 
-def _follow(scorer: RowScorer, source: Source) -> None:
+def _follow(scorer: RowScorer, source: ShardReader) -> None:
     start = _announced(scorer, None)
     if start is None:
         raise JitneyError("the first process refused the job, and says why")
@@ -114,7 +114,7 @@ def _announced(scorer: RowScorer, start: _Start | None) -> _Start | None:
     return None if done < 0 else _Start(done, batch_size or None, str(date) if date else None)
 
 
-def _stop_if_bad(source: Source, block: Block) -> None:
+def _stop_if_bad(source: ShardReader, block: ScoredBlock) -> None:
     if block.bad:
         raise JitneyError(
             f"{source.path}, {block.bad.record.place}: {block.bad.error}. The rows before it are kept: "
@@ -122,7 +122,7 @@ def _stop_if_bad(source: Source, block: Block) -> None:
         )
 
 
-def _tally(block: Block) -> Tally:
+def _tally(block: ScoredBlock) -> Tally:
     logprob = sum((Fraction(output.get("logprob", 0)) for output in block.outputs), Fraction(0))
     return sum(map(identity.input_tally, block.rows), Tally(logprob=logprob))
 

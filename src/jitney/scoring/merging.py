@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jitney import receipts
 from jitney.model.errors import JitneyError
-from jitney.receipts import Record
+from jitney.receipts import JsonObject
 from jitney.scoring import identity
 from jitney.scoring.journal import SUFFIX, Checkpoint, Header, Journal
 from jitney.scoring.output import Output, locked
@@ -28,7 +28,7 @@ class _Part:
         return Shard(**self.header["shard"])
 
 
-def merge(paths: Sequence[Path], path: Path, *, overwrite: bool = False) -> Record:
+def merge(paths: Sequence[Path], path: Path, *, overwrite: bool = False) -> JsonObject:
     """`paths` may be in any order, and may include the shards' journals, as a pattern such as `part-*` gives them."""
     journals = {Journal(given).path for given in paths}
     parts = sorted((_part(given) for given in paths if given not in journals), key=lambda part: part.shard.index)
@@ -95,7 +95,7 @@ def _check_complete(parts: Sequence[_Part]) -> None:
 
 
 def _copy(part: _Part, output: Output) -> None:
-    """Block by block, so that memory stays flat and the result has checkpoints like any job's."""
+    """ScoredBlock by block, so that memory stays flat and the result has checkpoints like any job's."""
     before, start = output.checkpoint.tally, 0
     with part.path.open("rb") as file:
         for checkpoint in Journal(part.path).checkpoints():

@@ -9,7 +9,7 @@ from jitney.model.errors import ComputeError, JitneyError
 from jitney.model.model import Model
 from jitney.session import MOST_ROWS, Session
 
-Progress = Callable[[int, int], object]  # told how much is done, and of how much
+OnProgress = Callable[[int, int], object]  # told how much is done, and of how much
 
 
 @dataclass(frozen=True)

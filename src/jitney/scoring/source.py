@@ -25,7 +25,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Source:
+class ShardReader:
     path: Path
     format: str
     encoding: str
@@ -37,7 +37,7 @@ class Source:
         return itertools.islice(numbered, self.shard.start + done, self.shard.start + self.shard.rows)
 
 
-def survey(path: Path, format: str | None = None, encoding: str = "utf-8", shard: str = "0/1") -> Source:
+def survey(path: Path, format: str | None = None, encoding: str = "utf-8", shard: str = "0/1") -> ShardReader:
     """Reads the file through, so that one which cannot be read is refused before any work is done."""
     parts = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", shard)
     if not parts or int(parts[1]) >= int(parts[2]):
@@ -54,4 +54,4 @@ def survey(path: Path, format: str | None = None, encoding: str = "utf-8", shard
         rows, digest = rows + 1, digest + record_term(number, record)
     if not (total if count > 1 else rows):
         raise JitneyError(f"{path} has no rows" + (" below its header" if format in ("csv", "tsv") else ""))
-    return Source(path, format, encoding, Shard(index, count, start, rows, hexadecimal(digest)))
+    return ShardReader(path, format, encoding, Shard(index, count, start, rows, hexadecimal(digest)))
