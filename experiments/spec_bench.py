@@ -26,7 +26,7 @@ import numpy as np
 
 import jitney
 from jitney.decode.scoring import teacher_force_logits
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from jitney.spec import SpecSettings
 
 TASKS = {

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from jitney.engine import guard
+from jitney.engine.device import guard
 from jitney.engine.results import Span, Turn
 from jitney.model.errors import ComputeError, JitneyError
 from jitney.model.ops import library

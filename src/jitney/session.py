@@ -9,21 +9,21 @@ import numpy as np
 from jaxtyping import Float
 
 from jitney.decode.sampling import Processor
-from jitney.engine.batch import Batch
-from jitney.engine.bursts import Bursts
-from jitney.engine.engine import Engine
-from jitney.engine.interrupts import on_interrupt
-from jitney.engine.job import Job, Prompt, encode_prompt
-from jitney.engine.mesh import place_on_mesh
-from jitney.engine.placement import check_precision, place
-from jitney.engine.programs import bucket
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.mesh import place_on_mesh
+from jitney.engine.device.placement import check_precision, place
+from jitney.engine.device.programs import bucket
+from jitney.engine.generation.batch import Batch
+from jitney.engine.generation.bursts import Bursts
+from jitney.engine.generation.interrupts import on_interrupt
+from jitney.engine.generation.job import Job, Prompt, encode_prompt
+from jitney.engine.generation.speculation import SpeculativeBursts
+from jitney.engine.generation.speculator import speculator_of
+from jitney.engine.generation.stream import Stream
 from jitney.engine.results import Route, Scores, Span, Turn
-from jitney.engine.scorer import Scorer
+from jitney.engine.scoring.scorer import Scorer
+from jitney.engine.scoring.spans import span_of
 from jitney.engine.settings import Settings, checked_processors, says_stop, whole
-from jitney.engine.spans import span_of
-from jitney.engine.speculation import SpeculativeBursts
-from jitney.engine.speculator import speculator_of
-from jitney.engine.stream import Stream
 from jitney.engine.trace import Trace
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model

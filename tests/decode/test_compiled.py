@@ -15,7 +15,7 @@ import pytest
 from jitney import load
 from jitney.decode.loop import decode, prefill
 from jitney.decode.scoring import teacher_force
-from jitney.engine.placement import Placement
+from jitney.engine.device.placement import Placement
 from jitney.model import tree
 from jitney.model.network import Network
 from jitney.model.ops.xla import XlaOps

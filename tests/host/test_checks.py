@@ -8,7 +8,7 @@ import pytest
 
 from jitney.decode.loop import decode
 from jitney.decode.scoring import teacher_force_logits
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from jitney.model.ops import library
 from jitney.model.text.tokenizer import Tokenizer
 from support.cli import jitney

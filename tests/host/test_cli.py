@@ -13,7 +13,7 @@ import tokenizers
 
 from jitney import files
 from jitney.cli import output
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from jitney.model.errors import JitneyError
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.gguf_writer import write_gguf

@@ -10,8 +10,8 @@ import pyarrow.parquet
 import pytest
 
 import jitney as api
-from jitney.engine.job import Job
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
+from jitney.engine.generation.job import Job
 from support.cli import jitney
 from support.data import TINY
 

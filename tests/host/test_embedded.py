@@ -11,7 +11,7 @@ import pytest
 import jitney
 from jitney import witness
 from jitney.embedded import BusyError, EmbeddedBackend, Request, Usage
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from jitney.model import loading, pinning
 from jitney.model.errors import JitneyError
 from jitney.model.files import locate

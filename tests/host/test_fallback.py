@@ -9,9 +9,9 @@ import pytest
 
 import jitney
 from jitney import witness
-from jitney.engine import guard, placement
-from jitney.engine.placement import Placement
-from jitney.engine.runner import Runner
+from jitney.engine.device import guard, placement
+from jitney.engine.device.placement import Placement
+from jitney.engine.device.runner import Runner
 from jitney.model.ops.xla import XlaOps
 from support.programs import UNOPTIMIZED
 from support.sessions import ids, session_of, tiny

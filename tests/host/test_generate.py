@@ -13,7 +13,7 @@ from scipy import special
 
 import jitney
 from jitney import JitneyError
-from jitney.engine import bursts
+from jitney.engine.generation import bursts
 from support.backends import BACKENDS, needs_native
 from support.data import shared_file
 from support.sessions import compilations, ids, memory_of, session_of, tiny

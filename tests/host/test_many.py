@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import jitney
-from jitney.engine import bursts
+from jitney.engine.generation import bursts
 from support.backends import needs_native
 from support.sessions import ids, memory_of, session_of
 

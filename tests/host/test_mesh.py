@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 from jitney import ComputeError, JitneyError, Session, Span, load, score
-from jitney.engine import guard
-from jitney.engine.mesh import MeshPlacement, place_on_mesh
-from jitney.engine.runner import Runner
+from jitney.engine.device import guard
+from jitney.engine.device.mesh import MeshPlacement, place_on_mesh
+from jitney.engine.device.runner import Runner
 from jitney.model.weights.pack import pack
 from jitney.model.weights.sharding import distribute
 from support.cli import jitney

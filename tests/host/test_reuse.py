@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import jitney
-from jitney.engine.pages import Pages
-from jitney.engine.runner import Runner
+from jitney.engine.cache.pages import Pages
+from jitney.engine.device.runner import Runner
 from support.backends import needs_native
 from support.sessions import ids, memory_of, session_of
 

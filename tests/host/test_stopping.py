@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from support.backends import needs_native
 from support.sessions import ids, memory_of, session_of
 
@@ -63,7 +63,7 @@ def test_a_turn_ends_between_prefill_chunks(end, monkeypatch):
 
 def test_a_deadline_ends_the_turn(monkeypatch, whole):
     clock = [0.0]
-    monkeypatch.setattr("jitney.engine.job.time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("jitney.engine.generation.job.time.monotonic", lambda: clock[0])
     turn = session_of().generate(PROMPT, timeout=2.5, on_token=lambda _: clock.__setitem__(0, clock[0] + 1), **LONG)
     assert (turn.tokens, turn.finish_reason) == (whole[:3], "cancelled")
 

@@ -1,6 +1,6 @@
 import random
 
-from jitney.engine.stops import StopMatcher
+from jitney.engine.generation.stops import StopMatcher
 
 
 def test_the_start_of_a_stop_string_does_not_leak():

@@ -11,8 +11,8 @@ import typer
 import jitney as api
 from jitney import witness
 from jitney.cli.app import app
-from jitney.engine.engine import Engine
-from jitney.engine.runner import Runner
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.runner import Runner
 from jitney.model.network import Network
 from support.data import TINY
 from support.verbs import OTHER_FRONTS, TEXT, VERBS

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jitney import Session, load
-from jitney.engine.bursts import Bursts
+from jitney.engine.generation.bursts import Bursts
 from support.backends import needs_native
 from support.data import real_model
 from support.speculation import PROMPT, blurred, resized, scripted, tiny

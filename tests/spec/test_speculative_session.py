@@ -14,9 +14,9 @@ import jitney
 from jitney import ComputeError, JitneyError, Session, Speculation, Trace, witness
 from jitney.decode.loop import decode
 from jitney.decode.room import check_room
-from jitney.engine import placement
-from jitney.engine.bursts import Bursts
-from jitney.engine.runner import Runner
+from jitney.engine.device import placement
+from jitney.engine.device.runner import Runner
+from jitney.engine.generation.bursts import Bursts
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State, pages_for
 from jitney.spec import Draft, Drafter, Progress, PromptLookup, SpecSettings, rollback, speculate

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from jitney.cli import output
-from jitney.engine.interrupts import on_interrupt
+from jitney.engine.generation.interrupts import on_interrupt
 
 if TYPE_CHECKING:
     from jitney.engine.results import Token, Turn

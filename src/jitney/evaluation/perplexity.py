@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jitney import receipts
-from jitney.engine.programs import bucket
+from jitney.engine.device.programs import bucket
 from jitney.engine.results import Route
-from jitney.engine.scorer import Scorer
+from jitney.engine.scoring.scorer import Scorer
 from jitney.evaluation import protocols, trial
 from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
 from jitney.evaluation.protocols import Plan, Protocol

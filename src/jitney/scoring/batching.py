@@ -9,12 +9,12 @@ from pathlib import Path
 import jax
 import psutil
 
-from jitney.engine.engine import Engine
-from jitney.engine.memory import CHECKPOINTS, common_prefix
-from jitney.engine.mesh import MeshPlacement
-from jitney.engine.programs import bucket
+from jitney.engine.cache.manager import CHECKPOINTS, common_prefix
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.mesh import MeshPlacement
+from jitney.engine.device.programs import bucket
 from jitney.engine.results import Scores, Span
-from jitney.engine.scorer import Scorer
+from jitney.engine.scoring.scorer import Scorer
 from jitney.model.state import PAGE
 
 CPU_ROWS, ACCELERATOR_ROWS = 16, 64  # the most that are chosen unasked, for each copy of the model

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from jitney.engine.job import Job, Prompt
+from jitney.engine.generation.job import Job, Prompt
 from jitney.engine.results import Token, Turn
 from jitney.engine.settings import Settings
 from jitney.model.errors import ComputeError

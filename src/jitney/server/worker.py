@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from jitney.engine.job import Job
+from jitney.engine.generation.job import Job
 from jitney.engine.results import Span, Token
 from jitney.model.errors import ComputeError
 from jitney.model.state import PAGE

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import jitney
-from jitney.engine.scorer import Scorer
+from jitney.engine.scoring.scorer import Scorer
 from support.backends import needs_native
 from support.cli import jitney as command
 from support.data import shared_file

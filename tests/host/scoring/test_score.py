@@ -13,8 +13,8 @@ import pytest
 import jitney
 from jitney import JitneyError, Session, Span
 from jitney.decode.scoring import teacher_force
-from jitney.engine import scorer as scorer_module
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
+from jitney.engine.scoring import scorer as scorer_module
 from jitney.model.network import Network
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 import jitney
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from support.data import TINY
 from support.serving import PATIENCE_S, serving
 

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from jitney import Session
-from jitney.engine.job import Job
+from jitney.engine.generation.job import Job
 from support.cli import jitney
 from support.data import TINY
 from support.serving import serve_command

@@ -11,8 +11,8 @@ import openai
 import psutil
 import pytest
 
-from jitney.engine.job import Job
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
+from jitney.engine.generation.job import Job
 from jitney.model.errors import ComputeError
 from jitney.model.text.tokenizer import Tokenizer
 from jitney.server.gate import MOST_BODY_BYTES

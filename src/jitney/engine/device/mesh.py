@@ -10,7 +10,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jitney.engine.placement import Placement, place
+from jitney.engine.device.placement import Placement, place
 from jitney.model.errors import JitneyError
 from jitney.model.network import Weights
 from jitney.model.ops.base import Ops, Precision

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from jitney.engine.engine import Engine
+from jitney.engine.device.engine import Engine
 from jitney.engine.results import Span
 from jitney.engine.settings import checked_ids, whole
 from jitney.model.errors import JitneyError

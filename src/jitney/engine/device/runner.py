@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jitney.decode.loop import prefill
-from jitney.engine.memory import Memory, Strand
-from jitney.engine.placement import Placement
-from jitney.engine.programs import Programs
+from jitney.engine.cache.manager import Memory, Strand
+from jitney.engine.device.placement import Placement
+from jitney.engine.device.programs import Programs
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Precision
 from jitney.model.state import State

@@ -2,8 +2,8 @@
 
 from collections.abc import Generator
 
-from jitney.engine.batch import Batch
-from jitney.engine.job import Job
+from jitney.engine.generation.batch import Batch
+from jitney.engine.generation.job import Job
 from jitney.engine.results import Turn
 
 

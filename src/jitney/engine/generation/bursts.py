@@ -8,12 +8,12 @@ import numpy as np
 from jitney.decode.loop import decode
 from jitney.decode.rows import BURST, Emitted, Rows
 from jitney.decode.sampling import Processor, Sampling
-from jitney.engine.engine import Engine
-from jitney.engine.job import Job
-from jitney.engine.memory import Strand
-from jitney.engine.programs import bucket
+from jitney.engine.cache.manager import Strand
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.programs import bucket
+from jitney.engine.device.runner import Interval, Runner
+from jitney.engine.generation.job import Job
 from jitney.engine.results import Alternatives
-from jitney.engine.runner import Interval, Runner
 from jitney.model.errors import ComputeError, JitneyError
 from jitney.model.ops.base import Truncation
 from jitney.model.state import PAGE

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from jitney.engine.trace import Trace
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Ops

@@ -5,13 +5,13 @@ from collections import deque
 from typing import Any
 
 from jitney.decode.rows import Emitted
-from jitney.engine.bursts import Bursts, Strands, tokens_of
-from jitney.engine.engine import Engine
-from jitney.engine.interrupts import on_interrupt
-from jitney.engine.job import Job, OnToken, Prompt, encode_prompt
-from jitney.engine.layer_times import time_layers
-from jitney.engine.memory import Strand
-from jitney.engine.runner import Runner
+from jitney.engine.cache.manager import Strand
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.layer_times import time_layers
+from jitney.engine.device.runner import Runner
+from jitney.engine.generation.bursts import Bursts, Strands, tokens_of
+from jitney.engine.generation.interrupts import on_interrupt
+from jitney.engine.generation.job import Job, OnToken, Prompt, encode_prompt
 from jitney.engine.settings import Settings
 from jitney.model.ops.base import Precision
 

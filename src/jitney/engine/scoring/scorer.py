@@ -13,12 +13,12 @@ from jaxtyping import Float
 
 from jitney.decode.assessment import Assessment
 from jitney.decode.scoring import teacher_force, teacher_force_logits
-from jitney.engine.engine import Engine
-from jitney.engine.memory import Strand
-from jitney.engine.programs import bucket
+from jitney.engine.cache.manager import Strand
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.programs import bucket
+from jitney.engine.device.runner import Interval, Runner
 from jitney.engine.results import Scores, Span
-from jitney.engine.runner import Interval, Runner
-from jitney.engine.spans import checked_span
+from jitney.engine.scoring.spans import checked_span
 from jitney.model.errors import ComputeError
 from jitney.model.ops.base import Precision
 

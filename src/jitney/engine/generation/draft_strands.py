@@ -5,11 +5,11 @@ from collections.abc import Collection
 import numpy as np
 from jaxtyping import Array, Int
 
-from jitney.engine.bursts import Strands
-from jitney.engine.engine import Engine
-from jitney.engine.job import Job
-from jitney.engine.memory import Strand
-from jitney.engine.runner import Runner
+from jitney.engine.cache.manager import Strand
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.runner import Runner
+from jitney.engine.generation.bursts import Strands
+from jitney.engine.generation.job import Job
 from jitney.model.state import State
 from jitney.spec import Progress
 

@@ -11,11 +11,11 @@ from typing import Any, Literal, TypeVar
 import jax
 
 from jitney import witness
-from jitney.engine import guard
-from jitney.engine.memory import Strand
-from jitney.engine.placement import NO_KERNELS, Placement, place
+from jitney.engine.cache.manager import Strand
+from jitney.engine.device import guard
+from jitney.engine.device.placement import NO_KERNELS, Placement, place
+from jitney.engine.device.runner import Runner
 from jitney.engine.results import Route
-from jitney.engine.runner import Runner
 from jitney.engine.trace import Trace
 from jitney.model.errors import ComputeError, JitneyError
 from jitney.model.model import Model

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jitney.decode.scoring import teacher_force_logits
-from jitney.engine.runner import Runner
+from jitney.engine.device.runner import Runner
 from jitney.model.errors import ComputeError
 
 PROBE = "The river rose through the night, and by morning the old bridge at the edge of town was under water."

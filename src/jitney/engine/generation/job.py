@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jitney.engine.engine import Engine
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.runner import Interval
+from jitney.engine.generation.stops import StopMatcher
 from jitney.engine.results import Alternatives, FinishReason, Route, Speculation, Timings, Token, Turn
-from jitney.engine.runner import Interval
 from jitney.engine.settings import Settings, checked_ids, real, says_stop
-from jitney.engine.stops import StopMatcher
 from jitney.model.errors import JitneyError
 from jitney.model.text.chat import ChatPrompt
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jitney.engine.engine import Engine
+from jitney.engine.device.engine import Engine
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.spec import Drafter, ModelDrafter, PromptLookup, SpecSettings

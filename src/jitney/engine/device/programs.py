@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jitney.engine.placement import Placement
+from jitney.engine.device.placement import Placement
 
 
 def bucket(size: int, least: int = 1) -> int:

@@ -10,13 +10,13 @@ from jaxtyping import Array, Int
 
 from jitney.decode.rows import Emitted
 from jitney.decode.sampling import Processor
-from jitney.engine.bursts import Bursts, Strands
-from jitney.engine.draft_strands import DraftStrands
-from jitney.engine.engine import Engine
-from jitney.engine.job import Job
+from jitney.engine.device.engine import Engine
+from jitney.engine.device.runner import Runner
+from jitney.engine.generation.bursts import Bursts, Strands
+from jitney.engine.generation.draft_strands import DraftStrands
+from jitney.engine.generation.job import Job
+from jitney.engine.generation.speculator import Speculator
 from jitney.engine.results import Speculation
-from jitney.engine.runner import Runner
-from jitney.engine.speculator import Speculator
 from jitney.spec import ModelDrafter, Progress, speculate
 from jitney.spec.control import RATE_UNIT, Control
 from jitney.spec.gate import Gate

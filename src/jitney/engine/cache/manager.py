@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from jax.typing import DTypeLike
 
-from jitney.engine import cache_edits
-from jitney.engine.pages import Pages
-from jitney.engine.programs import Programs, bucket
+from jitney.engine.cache import copies
+from jitney.engine.cache.pages import Pages
+from jitney.engine.device.programs import Programs, bucket
 from jitney.model.state import PAGE, Cache, State, StateSpec, pages_for
 
 LEAST_PAGES = 32  # of a pool and of a page table, so that short turns share their programs
@@ -24,7 +24,7 @@ class Strand:
     slot: int
     plan: list[int]  # what prefill is to bring `tokens` up to
     mark: int = 0  # the length at which prefill is to take a checkpoint
-    checkpoints: dict[int, cache_edits.Snapshot] = field(default_factory=dict)
+    checkpoints: dict[int, copies.Snapshot] = field(default_factory=dict)
     lost: bool = False  # the cache was dropped, and the owner has to open another strand
 
     @property
@@ -81,13 +81,13 @@ class Memory:
 
         if length % PAGE and self.pages.is_shared(pages[-1]):
             shared, pages[-1] = pages[-1], self.pages.take(1)[0]
-            contents = self._programs.run(cache_edits.read_page, self.cache, np.int32(shared))
-            self.cache = self._programs.run(cache_edits.write_page, self.cache, np.int32(pages[-1]), contents)
+            contents = self._programs.run(copies.read_page, self.cache, np.int32(shared))
+            self.cache = self._programs.run(copies.write_page, self.cache, np.int32(pages[-1]), contents)
             self.pages.release([shared])
         pages += self.pages.take(pages_for(reach) - len(pages))
         if length and self._spec.recurrent:
             place = np.int32(slot), np.int32(length)
-            self.cache = self._programs.run(cache_edits.restore, self.cache, *place, checkpoints[length])
+            self.cache = self._programs.run(copies.restore, self.cache, *place, checkpoints[length])
         strand = Strand(plan[:length], pages, slot, plan, mark if self._spec.recurrent else 0, checkpoints)
         self._open.append(strand)
         return strand
@@ -107,7 +107,7 @@ class Memory:
         """Copies the recurrent state, which no shorter length can be recovered from."""
         length = len(strand.tokens)
         if self._spec.recurrent and length and length not in strand.checkpoints:
-            saved = self._programs.run(cache_edits.snapshot, self.cache, np.int32(strand.slot), np.int32(length))
+            saved = self._programs.run(copies.snapshot, self.cache, np.int32(strand.slot), np.int32(length))
             strand.checkpoints = dict(list((strand.checkpoints | {length: saved}).items())[-CHECKPOINTS:])
 
     def state(self, strands: Sequence[Strand], rows: int) -> State:
@@ -146,9 +146,9 @@ class Memory:
         if self.cache is None or not (self.pages.used or self._open):
             self.cache = None  # freed before its successor is allocated
             sizes = {"pages": pages, "slots": slots, "ring": self._ring}
-            self.cache = self._programs.run(cache_edits.empty, spec=self._spec, dtype=self._dtype, **sizes)
+            self.cache = self._programs.run(copies.empty, spec=self._spec, dtype=self._dtype, **sizes)
         else:
-            self.cache = self._programs.run(cache_edits.grown, self.cache, pages=pages, slots=slots)
+            self.cache = self._programs.run(copies.grown, self.cache, pages=pages, slots=slots)
         self.pages.grow(pages)
         self._slots = slots
 

@@ -1,0 +1,1 @@
+"""Pages, prefix reuse and checkpoints."""

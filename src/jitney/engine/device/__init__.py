@@ -1,0 +1,1 @@
+"""Where the weights are, the compiled programs, the guard and the fallback."""
