@@ -110,16 +110,16 @@ def jitney_answer(session: jitney.Session, prompt: list[int], limit: int, **opti
 
 def pass_costs(runner: Runner, prompt: list[int], most: int, repeats: int) -> list[float]:
     """The seconds of a bare forward with its output head, on 1 to `most` tokens after the prompt."""
-    strand = runner.memory.open(prompt[:-1], len(prompt) + most)
-    while strand.unfilled:
-        runner.prefill([strand])
+    sequence = runner.cache.open(prompt[:-1], len(prompt) + most)
+    while sequence.unfilled:
+        runner.prefill([sequence])
     tokens = np.resize(np.array(prompt, np.int32), (1, most + 1))
 
     def seconds(count: int) -> float:
-        return runner.run(teacher_force_logits, [strand], 1, tokens, np.array([count], np.int32))[1].seconds
+        return runner.run(teacher_force_logits, [sequence], 1, tokens, np.array([count], np.int32))[1].seconds
 
     samples = [[seconds(count) for count in range(1, most + 1)] for _ in range(repeats)]
-    runner.memory.close(strand)
+    runner.cache.close(sequence)
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 

@@ -141,7 +141,7 @@ def _same(session: Session, pairs: Iterable[tuple[list[float] | None, list[float
     differences = np.concatenate([np.abs(np.array(found) - expected) for found, expected in pairs])
     if not differences.any():
         return "passed", f"{len(differences)} log-probabilities are bit-identical"
-    if session.route.backend == "native":
+    if session.shape_invariant:
         return "failed", f"differs by up to {differences.max():.2g} nats, where the bits must be the same"
     return _within(float(differences.mean()), TOLERANCES[session.route.precision])
 

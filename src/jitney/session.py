@@ -87,6 +87,11 @@ class Session:
         return self._engine.route(self._latest)
 
     @property
+    def shape_invariant(self) -> bool:
+        """Whether a token's logits have the same bits whatever the batch, the chunking and the prefix reused."""
+        return self._engine.placement.ops(self._latest).shape_invariant
+
+    @property
     def notices(self) -> tuple[str, ...]:
         return self.route.notices
 

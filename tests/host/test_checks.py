@@ -30,8 +30,8 @@ def tamper(monkeypatch, target, rows, change):
     """Changes what one program returns on the native back end."""
     run = Runner.run
 
-    def tampered(runner, program, strands, count, *inputs, **options):
-        results, interval = run(runner, program, strands, count, *inputs, **options)
+    def tampered(runner, program, sequences, count, *inputs, **options):
+        results, interval = run(runner, program, sequences, count, *inputs, **options)
         if (program, count, runner.placement.backend) == (target, rows, "native"):
             results = results[0], change(results[1])
         return results, interval

@@ -172,9 +172,9 @@ def test_pull_lists_the_palette():
 def test_bench_prefills_the_whole_prompt_in_every_run(monkeypatch):
     prefill, fed = Runner.prefill, []
 
-    def counting(runner, strands):
-        fed.append(strands[0].unfilled)
-        return prefill(runner, strands)
+    def counting(runner, sequences):
+        fed.append(sequences[0].unfilled)
+        return prefill(runner, sequences)
 
     monkeypatch.setattr(Runner, "prefill", counting)
     found = jitney("bench", MODEL, "-p", 40, "-n", 4, "-r", 3, "--json").json

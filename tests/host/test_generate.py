@@ -16,7 +16,7 @@ from jitney import JitneyError
 from jitney.engine.generation import bursts
 from support.backends import BACKENDS, needs_native
 from support.data import shared_file
-from support.sessions import compilations, ids, memory_of, session_of, tiny
+from support.sessions import cache_of, compilations, ids, session_of, tiny
 
 PROMPT = ids(20)
 FREE = {"ignore_eos": True}
@@ -96,8 +96,8 @@ def test_budgets_are_exact_and_the_context_is_told_apart():
 
 def test_a_turn_reserves_only_what_it_can_reach():
     session, held = session_of(), []
-    session.generate(PROMPT, max_tokens=45, on_token=lambda _: held.append(memory_of(session).pages.used), **FREE)
-    assert session.context == 65536 and set(held) == {4} and memory_of(session).pages.capacity == 32
+    session.generate(PROMPT, max_tokens=45, on_token=lambda _: held.append(cache_of(session).pages.used), **FREE)
+    assert session.context == 65536 and set(held) == {4} and cache_of(session).pages.capacity == 32
 
 
 def test_a_stop_token_ends_the_turn_but_is_input_in_the_prompt():

@@ -7,7 +7,7 @@ import pytest
 import jitney
 from jitney.engine.generation import bursts
 from support.backends import needs_native
-from support.sessions import ids, memory_of, session_of
+from support.sessions import cache_of, ids, session_of
 
 SAMPLED = {"max_tokens": 24, "temperature": 1.0, "top_p": 0.9, "repeat_penalty": 1.2, "stop": "e", "logprobs": True}
 
@@ -32,7 +32,7 @@ def test_samples_of_one_prompt_share_its_pages(architecture):
     with session.batch(4) as batch:
         jobs = [batch.submit(ids(100), max_tokens=10, temperature=1, seed=seed, ignore_eos=True) for seed in range(4)]
         batch.step(), batch.step()
-        assert memory_of(session).pages.used == 6 + 4
+        assert cache_of(session).pages.used == 6 + 4
         while batch:
             batch.step()
     assert [job.turn.reused for job in jobs] == [0, 99, 99, 99] and session.batched_prefills == 1

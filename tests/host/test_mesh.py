@@ -140,14 +140,14 @@ def exchanged(compiled):
 def test_neither_weights_nor_the_cache_cross_between_devices(program, dtype):
     model, placement = tiny(dtype=dtype), place_on_mesh(BOTH, "auto", "auto", None)
     runner = Runner(model.network(), placement.put(model.weights), placement, "exact")
-    runner.memory.open([], 2**15)
+    runner.cache.open([], 2**15)
     inputs, options = inputs_of(program, rows=4, tokens=2)
-    compiled = runner.compile(PROGRAMS[program], [runner.memory.open([], 8)], 4, *inputs, **options)
+    compiled = runner.compile(PROGRAMS[program], [runner.cache.open([], 8)], 4, *inputs, **options)
 
     moved, smallest_matrix = exchanged(compiled), 32 * 64
     assert {kind for kind, _ in moved} <= {"f32", "s32", "pred"}  # packed weights are unsigned
     assert 0 < max(size for _, size in moved) < smallest_matrix
-    cache, memory = runner.memory.cache, compiled.memory_analysis()
+    cache, memory = runner.cache.arrays, compiled.memory_analysis()
     assert bytes_by_device(cache) == [cache.keys.nbytes] * 4  # half of the keys and half of the values
     assert memory.alias_size_in_bytes >= cache.keys.nbytes > 8 * memory.temp_size_in_bytes
 

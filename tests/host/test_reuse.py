@@ -9,7 +9,7 @@ import jitney
 from jitney.engine.cache.pages import Pages
 from jitney.engine.device.runner import Runner
 from support.backends import needs_native
-from support.sessions import ids, memory_of, session_of
+from support.sessions import cache_of, ids, session_of
 
 pytestmark = needs_native
 SETTINGS = {"max_tokens": 9, "temperature": 1.0, "seed": 5, "logprobs": True, "ignore_eos": True}
@@ -65,7 +65,7 @@ def test_random_sequences_of_turns(architecture, seed, monkeypatch):
         reply, reused = turn.tokens, reused + turn.reused
     assert reused > 200
     session.forget_prefix()
-    assert memory_of(session).pages.used == 0
+    assert cache_of(session).pages.used == 0
 
 
 @pytest.mark.parametrize(("architecture", "shorter"), [("llama", 28), ("gemma3", 28), ("qwen35", 0)])
@@ -106,7 +106,7 @@ def test_the_pool_grows_under_a_held_prefix():
     session = session_of()
     checked(session, ids(500))
     assert checked(session, ids(500) + ids(30, 1)).reused == 500
-    assert memory_of(session).pages.capacity == 64
+    assert cache_of(session).pages.capacity == 64
 
 
 def test_running_out_of_pages_changes_nothing():

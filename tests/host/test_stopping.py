@@ -9,7 +9,7 @@ import pytest
 
 from jitney.engine.device.runner import Runner
 from support.backends import needs_native
-from support.sessions import ids, memory_of, session_of
+from support.sessions import cache_of, ids, session_of
 
 PROMPT = ids(20)
 LONG = {"max_tokens": 100, "ignore_eos": True}
@@ -78,7 +78,7 @@ def test_a_failing_callback_or_an_abandoned_stream_leaks_nothing():
     closed.close()
     assert closed.turn.finish_reason == "cancelled" and closed.turn.text.startswith(first)
     session.forget_prefix()
-    assert memory_of(session).pages.used == 0
+    assert cache_of(session).pages.used == 0
 
 
 @needs_native

@@ -89,7 +89,7 @@ def test_a_forward_outside_a_session_is_caught(spy):
     session = api.Session(api.load(TINY / "llama" / "model.gguf"))
 
     def forward(runner):
-        state = runner.memory.state([runner.memory.open([], 1)], 1)
+        state = runner.cache.state([runner.cache.open([], 1)], 1)
         jax.eval_shape(lambda: runner.network.forward(runner.ops, runner.weights, np.zeros((1, 1), np.int32), state))
 
     session._engine.step("fast", forward)

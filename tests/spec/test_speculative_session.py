@@ -120,12 +120,12 @@ def test_both_models_reuse_a_prefix_and_return_their_spare_pages(answer):
     assert sum(event["args"].get("accepted", 0) for event in trace.events) == 9
     assert len(witness.entries(session=session.id)) == 2
     runner = runner_of(session)
-    assert runner.memory.pages.used == runner.draft.memory.pages.used == pages_for(len(PROMPT) + 10)
+    assert runner.cache.pages.used == runner.draft.cache.pages.used == pages_for(len(PROMPT) + 10)
     with pytest.raises(ComputeError, match="out of pages"):
-        runner.draft.memory.pages.take(1000)
-    assert runner.draft.memory.pages.used == 2
+        runner.draft.cache.pages.take(1000)
+    assert runner.draft.cache.pages.used == 2
     session.forget_prefix()
-    assert runner.memory.pages.used == runner.draft.memory.pages.used == 0
+    assert runner.cache.pages.used == runner.draft.cache.pages.used == 0
 
 
 def test_a_turn_of_one_token_does_not_prefill_the_draft():
@@ -178,10 +178,10 @@ def test_a_turn_moves_to_the_cpu_with_its_draft(monkeypatch, answer):
 def test_the_loop_copies_no_cache(name, monkeypatch):
     compile_program, found = Runner.compile, []
 
-    def spy(runner, program, strands, rows, *inputs, **options):
-        compiled = compile_program(runner, program, strands, rows, *inputs, **options)
+    def spy(runner, program, sequences, rows, *inputs, **options):
+        compiled = compile_program(runner, program, sequences, rows, *inputs, **options)
         if program is speculate:
-            found.append((compiled, jax.tree.leaves([runner.memory.cache, inputs[0].cache])))
+            found.append((compiled, jax.tree.leaves([runner.cache.arrays, inputs[0].cache])))
         return compiled
 
     monkeypatch.setattr(Runner, "compile", spy)

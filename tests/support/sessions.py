@@ -27,9 +27,9 @@ def ids(count, seed=0):
     return np.random.default_rng(seed).integers(3, 384, count).tolist()
 
 
-def memory_of(session):
+def cache_of(session):
     """The session's cache, once everything that has ended has been returned to it."""
-    return session._engine.step(session.route.precision, lambda runner: runner.memory)
+    return session._engine.step(session.route.precision, lambda runner: runner.cache)
 
 
 @contextmanager

@@ -30,9 +30,9 @@ REFERENCE = np.load(TINY / "llama" / "logprobs.npy")
 def fed_tokens(monkeypatch):
     counts, run = [], Runner.run
 
-    def counting(self, program, strands, rows, tokens, fed, *rest, **options):
+    def counting(self, program, sequences, rows, tokens, fed, *rest, **options):
         counts.append(int(fed.sum()))
-        return run(self, program, strands, rows, tokens, fed, *rest, **options)
+        return run(self, program, sequences, rows, tokens, fed, *rest, **options)
 
     monkeypatch.setattr(Runner, "run", counting)
     return counts

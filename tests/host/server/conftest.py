@@ -39,10 +39,10 @@ def held(monkeypatch):
     go, steps, run = threading.Event(), [], Runner.run
     go.set()
 
-    def stalled(self, program, strands, *arguments, **options):
-        steps.append(len(strands))
+    def stalled(self, program, sequences, *arguments, **options):
+        steps.append(len(sequences))
         assert go.wait(PATIENCE_S)
-        return run(self, program, strands, *arguments, **options)
+        return run(self, program, sequences, *arguments, **options)
 
     @contextmanager
     def hold():

@@ -70,7 +70,7 @@ MALFORMED = [
 def pages_in_use(session):
     session.forget_prefix()
     (runner,) = session._engine._runners.values()
-    return runner.memory.pages.used + runner.memory.strands
+    return runner.cache.pages.used + runner.cache.sequences
 
 
 def live_jobs():

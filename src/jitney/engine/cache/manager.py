@@ -12,46 +12,46 @@ from jitney.engine.device.programs import Programs, bucket
 from jitney.model.state import PAGE, Cache, State, StateSpec, pages_for
 
 LEAST_PAGES = 32  # of a pool and of a page table, so that short turns share their programs
-CHECKPOINTS = 3  # kept for a strand: where its history ended, where it ended itself, and the one before
+CHECKPOINTS = 3  # kept for a sequence: where its history ended, where it ended itself, and the one before
 
 
 @dataclass(eq=False)
-class Strand:
+class CachedSequence:
     """One sequence's share of the cache."""
 
-    tokens: list[int]  # exactly those that have been through the model
+    tokens: list[int]  # exactly those that have been through the model; only `CacheManager` writes them
     pages: list[int]
     slot: int
     plan: list[int]  # what prefill is to bring `tokens` up to
     mark: int = 0  # the length at which prefill is to take a checkpoint
     checkpoints: dict[int, copies.Snapshot] = field(default_factory=dict)
-    lost: bool = False  # the cache was dropped, and the owner has to open another strand
+    lost: bool = False  # the cache was dropped, and the owner has to open another sequence
 
     @property
     def unfilled(self) -> int:
         return max(0, len(self.plan) - len(self.tokens))
 
 
-class Memory:
-    """Open strands are in use. Closed ones stay, up to `keep` strands in all, until their pages are needed."""
+class CacheManager:
+    """Open sequences are in use. Closed ones stay, up to `keep` sequences in all, until their pages are needed."""
 
     def __init__(self, spec: StateSpec, dtype: DTypeLike, programs: Programs, ring: int = 1) -> None:
         self._spec, self._dtype, self._programs, self._ring = spec, np.dtype(dtype), programs, ring
-        self._open: list[Strand] = []
+        self._open: list[CachedSequence] = []
         self.clear()
 
     def clear(self) -> None:
         """Drops the cache itself. After a failure nothing in it can be trusted, and it may have been donated."""
-        for strand in self._open:
-            strand.lost = True
+        for sequence in self._open:
+            sequence.lost = True
         self._open = []
-        self._closed: list[Strand] = []
+        self._closed: list[CachedSequence] = []
         self._slots = 0
         self.pages = Pages()
-        self.cache: Cache | None = None
+        self.arrays: Cache | None = None
 
     @property
-    def strands(self) -> int:
+    def sequences(self) -> int:
         return len(self._open) + len(self._closed)
 
     def forget(self) -> None:
@@ -59,12 +59,12 @@ class Memory:
             self._evict(self._closed[0])
 
     def awaits(self, tokens: list[int]) -> bool:
-        """Whether an open strand is about to prefill a page or more of `tokens`."""
+        """Whether an open sequence is about to prefill a page or more of `tokens`."""
         coming = max((common_prefix(s.plan, tokens) for s in self._open if s.unfilled), default=0)
         return coming >= PAGE and coming >= PAGE + self._best(tokens)[0]
 
-    def open(self, plan: list[int], reach: int, *, mark: int = 0, keep: int = 1) -> Strand:
-        """A strand with pages for `reach` positions, which holds as much of `plan` as the cache already does."""
+    def open(self, plan: list[int], reach: int, *, mark: int = 0, keep: int = 1) -> CachedSequence:
+        """A sequence with pages for `reach` positions, which holds as much of `plan` as the cache already does."""
         length, source = self._best(plan)
         pages = self.pages.share(source.pages[: pages_for(length)]) if source else []
         checkpoints = {at: saved for at, saved in source.checkpoints.items() if at <= length} if source else {}
@@ -74,81 +74,95 @@ class Memory:
         def needed() -> int:
             return pages_for(reach) - len(pages) + (length % PAGE > 0 and self.pages.is_shared(pages[-1]))
 
-        while self._closed and (self.strands >= keep or needed() > self.pages.free):
+        while self._closed and (self.sequences >= keep or needed() > self.pages.free):
             self._evict(self._closed[0])
-        slot = min(set(range(len(self._open) + 1)) - {strand.slot for strand in self._open})
+        slot = min(set(range(len(self._open) + 1)) - {sequence.slot for sequence in self._open})
         self._make_room(self.pages.used + needed(), slot + 1)
 
         if length % PAGE and self.pages.is_shared(pages[-1]):
             shared, pages[-1] = pages[-1], self.pages.take(1)[0]
-            contents = self._programs.run(copies.read_page, self.cache, np.int32(shared))
-            self.cache = self._programs.run(copies.write_page, self.cache, np.int32(pages[-1]), contents)
+            contents = self._programs.run(copies.read_page, self.arrays, np.int32(shared))
+            self.arrays = self._programs.run(copies.write_page, self.arrays, np.int32(pages[-1]), contents)
             self.pages.release([shared])
         pages += self.pages.take(pages_for(reach) - len(pages))
         if length and self._spec.recurrent:
             place = np.int32(slot), np.int32(length)
-            self.cache = self._programs.run(copies.restore, self.cache, *place, checkpoints[length])
-        strand = Strand(plan[:length], pages, slot, plan, mark if self._spec.recurrent else 0, checkpoints)
-        self._open.append(strand)
-        return strand
+            self.arrays = self._programs.run(copies.restore, self.arrays, *place, checkpoints[length])
+        sequence = CachedSequence(plan[:length], pages, slot, plan, mark if self._spec.recurrent else 0, checkpoints)
+        self._open.append(sequence)
+        return sequence
 
-    def close(self, strand: Strand) -> None:
-        """Returns the pages that the strand did not fill, and keeps the rest for a later prompt."""
-        if strand.lost:
+    def close(self, sequence: CachedSequence, *, reusable: bool = True) -> None:
+        """Returns the pages that the sequence did not fill, and keeps the rest for a later prompt."""
+        if sequence.lost:
             return
-        self._open.remove(strand)
-        self.checkpoint(strand)
-        self.pages.release(strand.pages[pages_for(len(strand.tokens)) :])
-        del strand.pages[pages_for(len(strand.tokens)) :]
-        if strand.tokens:
-            self._closed.append(strand)
+        if not reusable:
+            sequence.tokens = []
+        self._open.remove(sequence)
+        self._checkpoint(sequence)
+        self.pages.release(sequence.pages[pages_for(len(sequence.tokens)) :])
+        del sequence.pages[pages_for(len(sequence.tokens)) :]
+        if sequence.tokens:
+            self._closed.append(sequence)
 
-    def checkpoint(self, strand: Strand) -> None:
+    def extend(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+        """Notes that a program has fed the sequence these tokens."""
+        sequence.tokens += tokens
+        if len(sequence.tokens) == sequence.mark:
+            self._checkpoint(sequence)
+
+    def _checkpoint(self, sequence: CachedSequence) -> None:
         """Copies the recurrent state, which no shorter length can be recovered from."""
-        length = len(strand.tokens)
-        if self._spec.recurrent and length and length not in strand.checkpoints:
-            saved = self._programs.run(copies.snapshot, self.cache, np.int32(strand.slot), np.int32(length))
-            strand.checkpoints = dict(list((strand.checkpoints | {length: saved}).items())[-CHECKPOINTS:])
+        length = len(sequence.tokens)
+        if self._spec.recurrent and length and length not in sequence.checkpoints:
+            saved = self._programs.run(copies.snapshot, self.arrays, np.int32(sequence.slot), np.int32(length))
+            sequence.checkpoints = dict(list((sequence.checkpoints | {length: saved}).items())[-CHECKPOINTS:])
 
-    def state(self, strands: Sequence[Strand], rows: int) -> State:
-        """The strands as the first rows of a batch. A program consumes it, and `update` takes the cache back."""
-        assert self.cache is not None
-        table = np.zeros((rows, self.width(strands)), np.int32)
+    def state(self, sequences: Sequence[CachedSequence], rows: int) -> State:
+        """The sequences as the first rows of a batch. A program consumes it, and `update` takes the cache back."""
+        assert self.arrays is not None
+        table = np.zeros((rows, self.width(sequences)), np.int32)
         slots, lengths = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
-        for row, strand in enumerate(strands):
-            table[row, : len(strand.pages)], slots[row], lengths[row] = strand.pages, strand.slot, len(strand.tokens)
-        return State(self.cache, table, slots, lengths)  # type: ignore[arg-type]
+        for row, sequence in enumerate(sequences):
+            table[row, : len(sequence.pages)], slots[row], lengths[row] = (
+                sequence.pages,
+                sequence.slot,
+                len(sequence.tokens),
+            )
+        return State(self.arrays, table, slots, lengths)  # type: ignore[arg-type]
 
-    def width(self, strands: Sequence[Strand]) -> int:
-        """The number of pages in a page table for these strands."""
-        return bucket(max(len(strand.pages) for strand in strands), LEAST_PAGES)
+    def width(self, sequences: Sequence[CachedSequence]) -> int:
+        """The number of pages in a page table for these sequences."""
+        return bucket(max(len(sequence.pages) for sequence in sequences), LEAST_PAGES)
 
     def update(self, state: State) -> None:
-        self.cache = state.cache
+        self.arrays = state.cache
 
-    def _best(self, tokens: list[int]) -> tuple[int, Strand | None]:
-        def usable(strand: Strand) -> int:
-            common = common_prefix(strand.tokens, tokens)
-            return max((at for at in strand.checkpoints if at <= common), default=0) if self._spec.recurrent else common
+    def _best(self, tokens: list[int]) -> tuple[int, CachedSequence | None]:
+        def usable(sequence: CachedSequence) -> int:
+            common = common_prefix(sequence.tokens, tokens)
+            return (
+                max((at for at in sequence.checkpoints if at <= common), default=0) if self._spec.recurrent else common
+            )
 
-        found = ((usable(strand), strand) for strand in self._closed + self._open)
+        found = ((usable(sequence), sequence) for sequence in self._closed + self._open)
         return max(found, key=lambda pair: pair[0], default=(0, None))
 
-    def _evict(self, strand: Strand) -> None:
-        self._closed.remove(strand)
-        self.pages.release(strand.pages)
+    def _evict(self, sequence: CachedSequence) -> None:
+        self._closed.remove(sequence)
+        self.pages.release(sequence.pages)
 
     def _make_room(self, pages: int, slots: int) -> None:
         pages = max(self.pages.capacity, bucket(pages, LEAST_PAGES))
         slots = max(self._slots, bucket(slots)) if self._spec.recurrent else 0
         if (pages, slots) == (self.pages.capacity, self._slots):
             return
-        if self.cache is None or not (self.pages.used or self._open):
-            self.cache = None  # freed before its successor is allocated
+        if self.arrays is None or not (self.pages.used or self._open):
+            self.arrays = None  # freed before its successor is allocated
             sizes = {"pages": pages, "slots": slots, "ring": self._ring}
-            self.cache = self._programs.run(copies.empty, spec=self._spec, dtype=self._dtype, **sizes)
+            self.arrays = self._programs.run(copies.empty, spec=self._spec, dtype=self._dtype, **sizes)
         else:
-            self.cache = self._programs.run(copies.grown, self.cache, pages=pages, slots=slots)
+            self.arrays = self._programs.run(copies.grown, self.arrays, pages=pages, slots=slots)
         self.pages.grow(pages)
         self._slots = slots
 

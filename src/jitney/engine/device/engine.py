@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import jax
 
 from jitney import witness
-from jitney.engine.cache.manager import Strand
+from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device import guard
 from jitney.engine.device.placement import NO_KERNELS, Placement, place
 from jitney.engine.device.runner import Runner
@@ -50,7 +50,7 @@ class Engine:
         self._judged: set[Precision] = set()
         self._lock = threading.RLock()
         self._busy = False
-        self._abandoned: list[tuple[Runner, Strand]] = []
+        self._abandoned: list[tuple[Runner, CachedSequence]] = []
         self._note_missing_kernels()
 
     def add_draft(self, draft: Model) -> None:
@@ -72,7 +72,7 @@ class Engine:
         witness.record(witness.Entry(architecture, kind, self.id, self.placement.name, witness.digest(tokens)))
 
     def step(self, precision: Precision, action: Callable[[Runner], T]) -> T:
-        """Runs `action`, and again after a fallback. It must open new strands for those that it finds lost."""
+        """Runs `action`, and again after a fallback. It must open new sequences for those that it finds lost."""
         with self._lock:
             if self._busy:
                 raise JitneyError("a session cannot be used from inside one of its own logits processors")
@@ -82,15 +82,15 @@ class Engine:
             finally:
                 self._busy = False
 
-    def release(self, runner: Runner, strand: Strand) -> None:
-        """Closes a strand at the next step. The garbage collector may call this at any moment, through a generator."""
-        self._abandoned.append((runner, strand))
+    def release(self, runner: Runner, sequence: CachedSequence) -> None:
+        """Closes a sequence at the next step. The garbage collector may call this at any time, through a generator."""
+        self._abandoned.append((runner, sequence))
 
     def forget(self) -> None:
         with self._lock:
             self._drop_caches_on_failure(self._close_abandoned)
             for runner in self._every_runner():
-                runner.memory.forget()
+                runner.cache.forget()
 
     def set_weights(self, weights: Weights) -> None:
         with self._lock:
@@ -122,20 +122,20 @@ class Engine:
             return action()
         except BaseException:
             for runner in self._every_runner():
-                runner.memory.clear()
+                runner.cache.clear()
             raise
 
     def _close_abandoned(self) -> None:
         while self._abandoned:
-            runner, strand = self._abandoned.pop(0)
-            runner.memory.close(strand)
+            runner, sequence = self._abandoned.pop(0)
+            runner.cache.close(sequence)
 
     def _every_runner(self) -> list[Runner]:
         return [each for runner in self._runners.values() for each in (runner, runner.draft) if each]
 
     def _drop_runners(self) -> None:
         for runner in self._every_runner():
-            runner.memory.clear()
+            runner.cache.clear()
             runner.weights = {}  # a paused turn may still refer to the runner
         self._runners, self.step_s = {}, {}
 

@@ -28,10 +28,10 @@ def disagreement(reference: Float[np.ndarray, "T V"], other: Float[np.ndarray, "
 
 
 def _logprobs(runner: Runner, probe: list[int]) -> Float[np.ndarray, "T V"]:
-    strand = runner.memory.open([], len(probe))
+    sequence = runner.cache.open([], len(probe))
     tokens, counts = np.array([[*probe, 0]], np.int32), np.array([len(probe)], np.int32)
-    (_, logits), _ = runner.run(teacher_force_logits, [strand], 1, tokens, counts)
-    runner.memory.clear()
+    (_, logits), _ = runner.run(teacher_force_logits, [sequence], 1, tokens, counts)
+    runner.cache.clear()
     return log_softmax(logits[0])
 
 

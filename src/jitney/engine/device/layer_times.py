@@ -28,18 +28,17 @@ def _layer(
 
 
 def time_layers(runner: Runner, trace: Trace, prompt: list[int]) -> None:
-    """Times each layer on the prompt's first chunk, and on the one token after it, in a strand of its own."""
+    """Times each layer on the prompt's first chunk, and on the one token after it, in a sequence of its own."""
     chunk = prompt[:-1][: runner.placement.pass_tokens]
     # `keep` spares the prefixes that the session holds.
-    strand = runner.memory.open([], len(chunk) + 1, keep=runner.memory.strands + 1)
+    sequence = runner.cache.open([], len(chunk) + 1, keep=runner.cache.sequences + 1)
     for phase, tokens in (("prefill", chunk), ("decode", [prompt[len(chunk)]])):
         if not tokens:
             continue
-        x, _ = runner.run(_embed, [strand], 1, np.array([tokens], np.int32))
+        x, _ = runner.run(_embed, [sequence], 1, np.array([tokens], np.int32))
         for index, kind in enumerate(runner.network.layer_kinds):
             repeat, place = divmod(index, runner.network.period)
-            x, interval = runner.run(_layer, [strand], 1, x, np.int32(repeat), place=place)
+            x, interval = runner.run(_layer, [sequence], 1, x, np.int32(repeat), place=place)
             trace.add(f"layer {index}", interval.start, interval.end, kind=kind, phase=phase, tokens=len(tokens))
-        strand.tokens += tokens
-    strand.tokens.clear()  # so that tracing changes nothing that a later turn reuses
-    runner.memory.close(strand)
+        runner.cache.extend(sequence, tokens)
+    runner.cache.close(sequence, reusable=False)  # so that tracing changes nothing that a later turn reuses

@@ -5,11 +5,11 @@ from collections import deque
 from typing import Any
 
 from jitney.decode.rows import Emitted
-from jitney.engine.cache.manager import Strand
+from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.layer_times import time_layers
 from jitney.engine.device.runner import Runner
-from jitney.engine.generation.bursts import Bursts, Strands, tokens_of
+from jitney.engine.generation.bursts import Bursts, Running, tokens_of
 from jitney.engine.generation.interrupts import on_interrupt
 from jitney.engine.generation.job import Job, OnToken, Prompt, encode_prompt
 from jitney.engine.settings import Settings
@@ -22,7 +22,7 @@ class Batch:
     def __init__(self, engine: Engine, precision: Precision, rows: int, bursts: Bursts) -> None:
         self._engine, self._precision, self._rows, self._bursts = engine, precision, rows, bursts
         self._waiting: deque[Job] = deque()
-        self._running: dict[Job, tuple[Runner, Strand]] = {}
+        self._running: dict[Job, tuple[Runner, CachedSequence]] = {}
 
     def __enter__(self) -> "Batch":
         return self
@@ -74,9 +74,9 @@ class Batch:
 
         def compile_all(runner: Runner) -> None:
             self._admit(runner)
-            if strands := self._strands():
-                runner.compile_prefill(next(iter(strands.values())))
-                self._bursts.compile(runner, strands)
+            if sequences := self._sequences():
+                runner.compile_prefill(next(iter(sequences.values())))
+                self._bursts.compile(runner, sequences)
 
         self._retire()
         self._engine.step(self._precision, compile_all)
@@ -107,23 +107,23 @@ class Batch:
     def _advance(self, runner: Runner) -> tuple[list[Job], Emitted | None]:
         compiled = runner.programs.compile_s
         self._admit(runner)
-        strands, burst = self._strands(), None
-        if unfilled := [strand for strand in strands.values() if strand.unfilled]:
+        sequences, burst = self._sequences(), None
+        if unfilled := [sequence for sequence in sequences.values() if sequence.unfilled]:
             self._prefill(runner, unfilled)
-        elif strands:
-            burst = self._bursts.run(runner, strands)
-        for job in strands:
+        elif sequences:
+            burst = self._bursts.run(runner, sequences)
+        for job in sequences:
             job.note_time(compile_s=runner.programs.compile_s - compiled)
-        return list(strands), burst
+        return list(sequences), burst
 
     def _admit(self, runner: Runner) -> None:
-        for job, (_, strand) in self._running.items():
-            if strand.lost:
+        for job, (_, sequence) in self._running.items():
+            if sequence.lost:
                 self._open(runner, job)
         while self._waiting and len(self._running) < self._rows and not self._waiting[0].poll():
             job = self._waiting[0]
             # Waiting for another row's prefill lets samples of one prompt share its pages.
-            if self._running and runner.memory.awaits(job.prompt.tokens[:-1]):
+            if self._running and runner.cache.awaits(job.prompt.tokens[:-1]):
                 break
             if self._engine.trace and self._engine.trace.layers:
                 time_layers(runner, self._engine.trace, job.prompt.tokens)
@@ -131,24 +131,24 @@ class Batch:
             self._waiting.popleft()
 
     def _open(self, runner: Runner, job: Job) -> None:
-        strand = runner.memory.open(job.tokens[:-1], job.limit - 1, mark=job.prompt.history, keep=self._rows)
-        self._running[job] = runner, strand
-        job.reused = min(len(strand.tokens), len(job.prompt.tokens))
+        sequence = runner.cache.open(job.tokens[:-1], job.limit - 1, mark=job.prompt.history, keep=self._rows)
+        self._running[job] = runner, sequence
+        job.reused = min(len(sequence.tokens), len(job.prompt.tokens))
         self._engine.witness("generate", job.prompt.tokens)
 
-    def _prefill(self, runner: Runner, strands: list[Strand]) -> None:
-        before = sum(strand.unfilled for strand in strands)
-        fed, interval = runner.prefill(strands)
+    def _prefill(self, runner: Runner, sequences: list[CachedSequence]) -> None:
+        before = sum(sequence.unfilled for sequence in sequences)
+        fed, interval = runner.prefill(sequences)
         self._engine.batched_prefills += 1
-        for job, (_, strand) in self._running.items():
-            if strand in fed:
+        for job, (_, sequence) in self._running.items():
+            if sequence in fed:
                 job.note_prefill(interval)
         if self._engine.trace:
-            tokens = before - sum(strand.unfilled for strand in strands)
+            tokens = before - sum(sequence.unfilled for sequence in sequences)
             self._engine.trace.add("prefill", interval.start, interval.end, rows=len(fed), tokens=tokens)
 
-    def _strands(self) -> Strands:
-        return {job: strand for job, (_, strand) in self._running.items()}
+    def _sequences(self) -> Running:
+        return {job: sequence for job, (_, sequence) in self._running.items()}
 
 
 def _deliver(jobs: list[Job], burst: Emitted) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from jitney.decode.loop import decode
 from jitney.decode.rows import BURST, Emitted, Rows
 from jitney.decode.sampling import Processor, Sampling
-from jitney.engine.cache.manager import Strand
+from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.programs import bucket
 from jitney.engine.device.runner import Interval, Runner
@@ -26,7 +26,7 @@ UNWATCHED = 4
 UNTIMED_STEPS = 8
 _ALL_TOKENS = 2**30
 
-Strands = dict[Job, Strand]  # the running jobs, in the order of their rows
+Running = dict[Job, CachedSequence]  # the running jobs, in the order of their rows
 
 
 class Bursts:
@@ -35,53 +35,61 @@ class Bursts:
     def __init__(self, engine: Engine, rows: int, processors: tuple[Processor, ...]) -> None:
         self._engine, self._rows, self._processors = engine, rows, processors
 
-    def compile(self, runner: Runner, strands: Strands) -> None:
-        inputs = self._rows_of(runner, strands), np.int32(1)
-        runner.compile(decode, list(strands.values()), self._rows, *inputs, **self._options(strands))
+    def compile(self, runner: Runner, sequences: Running) -> None:
+        inputs = self._rows_of(runner, sequences), np.int32(1)
+        runner.compile(decode, list(sequences.values()), self._rows, *inputs, **self._options(sequences))
 
-    def run(self, runner: Runner, strands: Strands) -> Emitted | None:
+    def run(self, runner: Runner, sequences: Running) -> Emitted | None:
         """One burst, or None after a step that only prepared for one."""
-        return self._decode(runner, strands)
+        return self._decode(runner, sequences)
 
     def release(self, job: Job) -> None:
         """Hears that a job has ended, before its turn is put together."""
 
-    def _decode(self, runner: Runner, strands: Strands) -> Emitted:
-        inputs = self._rows_of(runner, strands), self._steps(runner, decode, strands)
+    def _decode(self, runner: Runner, sequences: Running) -> Emitted:
+        inputs = self._rows_of(runner, sequences), self._steps(runner, decode, sequences)
         (rows, burst), interval = runner.run(
-            decode, list(strands.values()), self._rows, *inputs, **self._options(strands)
+            decode, list(sequences.values()), self._rows, *inputs, **self._options(sequences)
         )
-        self._commit(decode, strands, rows, burst, interval, int(burst.counts.max()))
+        self._commit(runner, decode, sequences, rows, burst, interval, int(burst.counts.max()))
         return burst
 
-    def _rows_of(self, runner: Runner, strands: Strands) -> Rows:
-        return rows_of(list(strands), self._rows, runner.memory.width(list(strands.values())) * PAGE + 1)
+    def _rows_of(self, runner: Runner, sequences: Running) -> Rows:
+        return rows_of(list(sequences), self._rows, runner.cache.width(list(sequences.values())) * PAGE + 1)
 
-    def _steps(self, runner: Runner, loop: Any, strands: Strands) -> np.int32:
+    def _steps(self, runner: Runner, loop: Any, sequences: Running) -> np.int32:
         # A turn's first token comes by itself, as soon as it can.
-        if not all(job.generated for job in strands):
+        if not all(job.generated for job in sequences):
             return np.int32(1)
         # Rows join between bursts, which decides the shapes. Where shapes change bits, the clock must have no say.
-        if self._rows > 1 and runner.placement.backend != "native":
+        if self._rows > 1 and not runner.ops.shape_invariant:
             return np.int32(UNTIMED_STEPS)
-        steps = BURST_S / self._engine.step_s.get((loop, len(strands)), np.inf)  # one step, until one is timed
-        if not any(job.watched for job in strands):
+        steps = BURST_S / self._engine.step_s.get((loop, len(sequences)), np.inf)  # one step, until one is timed
+        if not any(job.watched for job in sequences):
             steps = max(steps, min(UNWATCHED * steps, SAMPLE_ROUNDS))
         return np.int32(min(max(1, round(steps)), BURST))
 
-    def _options(self, strands: Strands) -> dict[str, Any]:
-        return {"processors": self._processors, "top": top_of(list(strands), self._engine.network.vocab_size)}
+    def _options(self, sequences: Running) -> dict[str, Any]:
+        return {"processors": self._processors, "top": top_of(list(sequences), self._engine.network.vocab_size)}
 
     def _commit(
-        self, loop: Any, strands: Strands, rows: Rows, burst: Emitted, interval: Interval, steps: int, **details: int
+        self,
+        runner: Runner,
+        loop: Any,
+        sequences: Running,
+        rows: Rows,
+        burst: Emitted,
+        interval: Interval,
+        steps: int,
+        **details: int,
     ) -> None:
         check_finite(burst)
-        for row, (job, strand) in enumerate(strands.items()):
-            strand.tokens += rows.tokens[row, len(strand.tokens) : rows.lengths[row] - 1].tolist()
+        for row, (job, sequence) in enumerate(sequences.items()):
+            runner.cache.extend(sequence, rows.tokens[row, len(sequence.tokens) : rows.lengths[row] - 1].tolist())
             job.note_time(decode_s=interval.seconds)
-        self._engine.step_s[loop, len(strands)] = interval.seconds / steps
+        self._engine.step_s[loop, len(sequences)] = interval.seconds / steps
         if self._engine.trace:
-            details |= {"rows": len(strands), "tokens": int(burst.counts.sum())}
+            details |= {"rows": len(sequences), "tokens": int(burst.counts.sum())}
             self._engine.trace.add("decode", interval.start, interval.end, **details)
 
 

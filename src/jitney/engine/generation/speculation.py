@@ -12,8 +12,8 @@ from jitney.decode.rows import Emitted
 from jitney.decode.sampling import Processor
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.runner import Runner
-from jitney.engine.generation.bursts import Bursts, Strands
-from jitney.engine.generation.draft_strands import DraftStrands
+from jitney.engine.generation.bursts import Bursts, Running
+from jitney.engine.generation.draft_sequences import DraftSequences
 from jitney.engine.generation.job import Job
 from jitney.engine.generation.speculator import Speculator
 from jitney.engine.results import Speculation
@@ -31,37 +31,37 @@ class SpeculativeBursts(Bursts):
         super().__init__(engine, rows, processors)
         self._speculator = speculator
         self._controls: dict[Job, Control] = defaultdict(lambda: Control.start(speculator.settings))
-        self._drafts = DraftStrands(engine, rows, speculator.limit)
+        self._drafts = DraftSequences(engine, rows, speculator.limit)
 
-    def compile(self, runner: Runner, strands: Strands) -> None:
+    def compile(self, runner: Runner, sequences: Running) -> None:
         if draft := self._draft_runner(runner):
-            for job in strands:
-                draft.compile_prefill(self._drafts.strand(draft, job))
-        inputs, options = self._arguments(runner, strands, self._progress(runner, strands))
-        runner.compile(speculate, list(strands.values()), self._rows, *inputs, **options)
-        if self._gate(runner, strands):
-            super().compile(runner, strands)
+            for job in sequences:
+                draft.compile_prefill(self._drafts.sequence(draft, job))
+        inputs, options = self._arguments(runner, sequences, self._progress(runner, sequences))
+        runner.compile(speculate, list(sequences.values()), self._rows, *inputs, **options)
+        if self._gate(runner, sequences):
+            super().compile(runner, sequences)
 
-    def run(self, runner: Runner, strands: Strands) -> Emitted | None:
-        gate, progress = self._gate(runner, strands), self._progress(runner, strands)
-        if gate and not all(job.generated for job in strands):
+    def run(self, runner: Runner, sequences: Running) -> Emitted | None:
+        gate, progress = self._gate(runner, sequences), self._progress(runner, sequences)
+        if gate and not all(job.generated for job in sequences):
             gate.begin_turn()
         drafting, draft = gate is None or gate.drafting, self._draft_runner(runner)
-        if drafting and draft and self._drafts.catch_up(draft, strands, progress):
+        if drafting and draft and self._drafts.catch_up(draft, sequences, progress):
             return None
         # The gate does not time catching up. It grows with the plain stretch before it, so counting it against the
         # probe that follows would keep drafting off for good.
         start, compile_s = self._speculator.clock(), runner.programs.compile_s
         if drafting:
-            burst, control = self._speculate(runner, strands, progress)
+            burst, control = self._speculate(runner, sequences, progress)
         else:
-            burst = self._decode(runner, strands)
+            burst = self._decode(runner, sequences)
             control = progress.control.idled(burst.counts)
         if gate:
             rounds, proposals = control.rounds - progress.control.rounds, control.proposals - progress.control.proposals
             counts = int(rounds.max()), int(burst.counts.sum()), int(proposals.max())
             gate.record(self._speculator.clock() - start, *counts, compiled=runner.programs.compile_s > compile_s)
-        for row, job in enumerate(strands):
+        for row, job in enumerate(sequences):
             self._controls[job] = jax.tree.map(itemgetter(row), control)
         self._give_notices(control, progress.rows.lengths + burst.counts)
         return burst
@@ -71,48 +71,48 @@ class SpeculativeBursts(Bursts):
         del self._controls[job]
         self._drafts.release(job)
 
-    def _gate(self, runner: Runner, strands: Strands) -> Gate | None:
+    def _gate(self, runner: Runner, sequences: Running) -> Gate | None:
         """None where every burst is to draft."""
         speculator = self._speculator
-        as_plain = speculator.verify == "coupled" or all(job.settings.is_greedy for job in strands)
-        harmless, wanted = as_plain and runner.placement.backend == "native", speculator.settings.throughput_gate
+        as_plain = speculator.verify == "coupled" or all(job.settings.is_greedy for job in sequences)
+        harmless, wanted = as_plain and runner.ops.shape_invariant, speculator.settings.throughput_gate
         if wanted and not harmless:
             self._engine.notify(TIMED_TEXT)
         acts = harmless if wanted is None else wanted
-        return speculator.gates[runner.placement.name, len(strands)] if acts else None
+        return speculator.gates[runner.placement.name, len(sequences)] if acts else None
 
-    def _progress(self, runner: Runner, strands: Strands) -> Progress:
-        controls = [self._controls[job] for job in strands]
+    def _progress(self, runner: Runner, sequences: Running) -> Progress:
+        controls = [self._controls[job] for job in sequences]
         control = jax.tree.map(lambda *rows: np.array(rows), *controls, *controls[:1] * (self._rows - len(controls)))
         speculator = self._speculator
-        return Progress(self._rows_of(runner, strands), control, speculator.rules, np.int32(speculator.limit))  # type: ignore[arg-type]
+        return Progress(self._rows_of(runner, sequences), control, speculator.rules, np.int32(speculator.limit))  # type: ignore[arg-type]
 
     def _draft_runner(self, runner: Runner) -> Runner | None:
         return runner.draft if self._speculator.drafter is None else None
 
     def _arguments(
-        self, runner: Runner, strands: Strands, progress: Progress
+        self, runner: Runner, sequences: Running, progress: Progress
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         speculator, draft_state = self._speculator, None
         drafter = speculator.drafter
         if draft := self._draft_runner(runner):
             drafter = ModelDrafter(draft.network, draft.weights)
-            draft_state = self._drafts.state(draft, strands)
-        options = self._options(strands) | {"width": speculator.settings.max_draft, "verify": speculator.verify}
-        return (draft_state, drafter, progress, self._steps(runner, speculate, strands)), options
+            draft_state = self._drafts.state(draft, sequences)
+        options = self._options(sequences) | {"width": speculator.settings.max_draft, "verify": speculator.verify}
+        return (draft_state, drafter, progress, self._steps(runner, speculate, sequences)), options
 
-    def _speculate(self, runner: Runner, strands: Strands, before: Progress) -> tuple[Emitted, Control]:
-        inputs, options = self._arguments(runner, strands, before)
+    def _speculate(self, runner: Runner, sequences: Running, before: Progress) -> tuple[Emitted, Control]:
+        inputs, options = self._arguments(runner, sequences, before)
         (after, burst, draft_lengths), interval = runner.run(
-            speculate, list(strands.values()), self._rows, *inputs, **options
+            speculate, list(sequences.values()), self._rows, *inputs, **options
         )
         rounds, drafted, accepted = (
             getattr(after.control, name) - getattr(before.control, name) for name in ("rounds", "drafted", "accepted")
         )
         details = {"drafted": int(drafted.sum()), "accepted": int(accepted.sum())}
-        self._commit(speculate, strands, after.rows, burst, interval, int(rounds.max()), **details)
+        self._commit(runner, speculate, sequences, after.rows, burst, interval, int(rounds.max()), **details)
         if draft := self._draft_runner(runner):
-            self._drafts.commit(draft, strands, after.rows.tokens, draft_lengths)
+            self._drafts.commit(draft, sequences, after.rows.tokens, draft_lengths)
         return burst, after.control
 
     def _give_notices(self, control: Control, lengths: Int[Array, "B"]) -> None:

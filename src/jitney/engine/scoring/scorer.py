@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from jitney.decode.assessment import Assessment
 from jitney.decode.scoring import teacher_force, teacher_force_logits
-from jitney.engine.cache.manager import Strand
+from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.programs import bucket
 from jitney.engine.device.runner import Interval, Runner
@@ -30,12 +30,12 @@ STRAGGLERS = 4  # once only one row in this many is left, long ones finish alone
 @dataclass(frozen=True)
 class _Row:
     span: Span
-    strand: Strand
+    sequence: CachedSequence
     parts: list[Assessment]
 
     @property
     def left(self) -> int:
-        return len(self.span.tokens) - 1 - len(self.strand.tokens)
+        return len(self.span.tokens) - 1 - len(self.sequence.tokens)
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Scorer:
                 self._advance(runner, active, width, bool(waiting))
                 for row in active:
                     if not row.left:
-                        runner.memory.close(row.strand)
+                        runner.cache.close(row.sequence)
                 active = [row for row in active if row.left]
             self.compile_s += runner.programs.compile_s - compiled
             return [_joined(span, found, self.top) for span, found in zip(spans, parts, strict=True)]
@@ -77,20 +77,20 @@ class Scorer:
     def walk(self, span: Span) -> Generator[tuple[Assessment, Float[np.ndarray, "T V"]], None, None]:
         """Yields the scored positions a chunk at a time, with their logits."""
         span = checked_span(self.engine, span, self.engine.context + 1)
-        held: tuple[Runner, Strand] | None = None
+        held: tuple[Runner, CachedSequence] | None = None
         done = span.first - 1
 
         def run(runner: Runner) -> tuple[Assessment, np.ndarray]:
             nonlocal held
             compiled = runner.programs.compile_s
             if held is None or held[1].lost:
-                held = runner, runner.memory.open(span.tokens[:done], len(span.tokens) - 1)
+                held = runner, runner.cache.open(span.tokens[:done], len(span.tokens) - 1)
                 self.engine.witness("score", span.tokens)
-            strand, width = held[1], batch_shape(runner, 1)[1]
-            self._prefill(runner, [strand])
-            tokens, counts = _next_tokens([span], [strand], 1, width)
-            (found, logits), interval = runner.run(teacher_force_logits, [strand], 1, tokens, counts, top=self.top)
-            strand.tokens += span.tokens[done : done + counts[0]]
+            sequence, width = held[1], batch_shape(runner, 1)[1]
+            self._prefill(runner, [sequence])
+            tokens, counts = _next_tokens([span], [sequence], 1, width)
+            (found, logits), interval = runner.run(teacher_force_logits, [sequence], 1, tokens, counts, top=self.top)
+            runner.cache.extend(sequence, span.tokens[done : done + counts[0]])
             self._note("score", interval)
             self.compile_s += runner.programs.compile_s - compiled
             return _checked(found, 0, 0, counts[0]), logits[0, : counts[0]]
@@ -115,38 +115,38 @@ class Scorer:
                     break
         return _joined(span, parts, self.top)
 
-    def _open(self, runner: Runner, span: Span, active: Sequence[_Row], width: int) -> Strand:
+    def _open(self, runner: Runner, span: Span, active: Sequence[_Row], width: int) -> CachedSequence:
         context = span.tokens[: span.first - 1]
-        if runner.memory.awaits(context):
-            self._prefill(runner, [row.strand for row in active])
+        if runner.cache.awaits(context):
+            self._prefill(runner, [row.sequence for row in active])
         self.engine.witness("score", span.tokens)
-        return runner.memory.open(context, len(span.tokens) - 1, mark=len(context), keep=width)
+        return runner.cache.open(context, len(span.tokens) - 1, mark=len(context), keep=width)
 
     def _advance(self, runner: Runner, active: Sequence[_Row], width: int, more_to_come: bool) -> None:
         long = runner.placement.pass_tokens
         # A long context goes through prefill, which has no output head and does not wait for the other rows.
-        self._prefill(runner, [row.strand for row in active if row.strand.unfilled >= long])
+        self._prefill(runner, [row.sequence for row in active if row.sequence.unfilled >= long])
         lefts = [row.left for row in active]
         if not more_to_come and len(active) * STRAGGLERS <= width and max(lefts) >= long:
             self._scan(runner, [active[lefts.index(max(lefts))]], 1, max(lefts))
         elif max(lefts):
             self._scan(runner, active, width, min(lefts) if more_to_come else max(lefts))
 
-    def _prefill(self, runner: Runner, strands: Sequence[Strand]) -> None:
-        while unfilled := [strand for strand in strands if strand.unfilled]:
+    def _prefill(self, runner: Runner, sequences: Sequence[CachedSequence]) -> None:
+        while unfilled := [sequence for sequence in sequences if sequence.unfilled]:
             self._note("prefill", runner.prefill(unfilled)[1])
             self.engine.batched_prefills += 1
 
     def _scan(self, runner: Runner, active: Sequence[_Row], rows: int, wanted: int) -> None:
-        chunk, strands = batch_shape(runner, rows)[1], [row.strand for row in active]
+        chunk, sequences = batch_shape(runner, rows)[1], [row.sequence for row in active]
         length = chunk * (SCAN_CHUNKS if wanted > (SCAN_CHUNKS - 1) * chunk else 1)
-        tokens, counts = _next_tokens([row.span for row in active], strands, rows, length)
+        tokens, counts = _next_tokens([row.span for row in active], sequences, rows, length)
         skip = np.zeros(rows, np.int32)
-        skip[: len(strands)] = [strand.unfilled for strand in strands]
-        found, interval = runner.run(teacher_force, strands, rows, tokens, counts, skip, chunk=chunk, top=self.top)
+        skip[: len(sequences)] = [sequence.unfilled for sequence in sequences]
+        found, interval = runner.run(teacher_force, sequences, rows, tokens, counts, skip, chunk=chunk, top=self.top)
         self._note("score", interval)
         for at, row in enumerate(active):
-            row.strand.tokens += tokens[at, : counts[at]].tolist()
+            runner.cache.extend(row.sequence, tokens[at, : counts[at]].tolist())
             if skip[at] < counts[at]:
                 row.parts.append(_checked(found, at, skip[at], counts[at]))
 
@@ -173,11 +173,11 @@ def _joined(span: Span, parts: Sequence[Assessment], top: int) -> Scores:
 
 
 def _next_tokens(
-    spans: Sequence[Span], strands: Sequence[Strand], rows: int, width: int
+    spans: Sequence[Span], sequences: Sequence[CachedSequence], rows: int, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     tokens, counts = np.zeros((rows, width + 1), np.int32), np.zeros(rows, np.int32)
-    for row, (span, strand) in enumerate(zip(spans, strands, strict=True)):
-        piece = span.tokens[len(strand.tokens) : len(strand.tokens) + width + 1]
+    for row, (span, sequence) in enumerate(zip(spans, sequences, strict=True)):
+        piece = span.tokens[len(sequence.tokens) : len(sequence.tokens) + width + 1]
         tokens[row, : len(piece)], counts[row] = piece, len(piece) - 1
     return tokens, counts
 
