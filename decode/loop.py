@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jitney.decode.assessment import assess, pick
+from jitney.decode.logprobs import pick, token_logprobs
 from jitney.decode.room import Checked, check_room
 from jitney.decode.rows import BURST, Emitted, Rows, extend
 from jitney.decode.sampling import Processor, distribution, draw
@@ -67,7 +67,7 @@ def decode(
         logits = network.logits(ops, weights, hidden, live)
         logprobs = distribution(ops, logits, rows.tokens, positions, rows.sampling, live, processors)
         tokens = draw(ops, logprobs, positions, rows.sampling, live)
-        new = Emitted(counts, tokens, pick(logprobs, tokens), assess(ops, logits, tokens, live, top))
+        new = Emitted(counts, tokens, pick(logprobs, tokens), token_logprobs(ops, logits, tokens, live, top))
         return _Carry(state, *extend(rows, carry.burst, new), carry.steps - 1)
 
     start = _Carry(state, rows, Emitted.empty(len(rows.lengths), top), jnp.minimum(steps, BURST))

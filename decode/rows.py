@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jitney.decode.assessment import Assessment
+from jitney.decode.logprobs import TokenLogprobs
 from jitney.decode.sampling import Sampling
 
 BURST = 64  # the most tokens that one call of a loop gives a row
@@ -36,7 +36,7 @@ class Emitted:
     counts: Int[Array, "B"]
     tokens: Int[Array, "B T"]
     sampling_logprobs: Float[Array, "B T"]
-    assessment: Assessment
+    scores: TokenLogprobs
 
     @staticmethod
     def empty(rows: int, top: int) -> "Emitted":
@@ -44,7 +44,7 @@ class Emitted:
             jnp.zeros(rows, jnp.int32),
             jnp.zeros((rows, BURST), jnp.int32),
             jnp.zeros((rows, BURST), jnp.float32),
-            Assessment.empty(rows, BURST, top),
+            TokenLogprobs.empty(rows, BURST, top),
         )
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jitney.decode.assessment import Assessment, assess
+from jitney.decode.logprobs import TokenLogprobs, token_logprobs
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Live, Ops
 from jitney.model.state import State, live_mask
@@ -24,8 +24,8 @@ def teacher_force(
     *,
     chunk: int = 128,
     top: int = 0,
-) -> tuple[Assessment, State]:
-    """Feeds each row's first `counts` tokens (by default N), and assesses the token after each: `[B, N]`.
+) -> tuple[TokenLogprobs, State]:
+    """Feeds each row's first `counts` tokens (by default N), and scores the token after each: `[B, N]`.
 
     The first `skip` positions are context only. Their log-probabilities are 0, like those of padding. Donates `state`.
     """
@@ -39,11 +39,11 @@ def teacher_force(
 
     # Under `grad` the logits are computed again rather than kept.
     @jax.checkpoint
-    def head(weights: Weights, hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], live: Live) -> Assessment:
-        found = assess(ops, network.logits(ops, weights, hidden, live), targets, live, top)
-        return Assessment(jnp.where(live, found.logprobs, 0), found.best, found.top_ids, found.top_logprobs)
+    def head(weights: Weights, hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], live: Live) -> TokenLogprobs:
+        found = token_logprobs(ops, network.logits(ops, weights, hidden, live), targets, live, top)
+        return TokenLogprobs(jnp.where(live, found.logprobs, 0), found.best, found.top_ids, found.top_logprobs)
 
-    def step(state: State, piece: tuple[Array, ...]) -> tuple[State, Assessment]:
+    def step(state: State, piece: tuple[Array, ...]) -> tuple[State, TokenLogprobs]:
         start, inputs, targets, live = piece
         hidden, state = network.forward(ops, weights, inputs, state, jnp.clip(counts - start, 0, chunk))
         return state, head(weights, hidden, targets, live)
@@ -64,9 +64,9 @@ def teacher_force_logits(
     counts: Int[Array, "B"],
     *,
     top: int = 0,
-) -> tuple[tuple[Assessment, Float[Array, "B T V"]], State]:
+) -> tuple[tuple[TokenLogprobs, Float[Array, "B T V"]], State]:
     """One chunk of `teacher_force`, with its logits. Donates `state`."""
     live = live_mask(counts, tokens.shape[1] - 1)
     hidden, state = network.forward(ops, weights, tokens[:, :-1], state, counts)
     logits = network.logits(ops, weights, hidden, live)
-    return (assess(ops, logits, tokens[:, 1:], live, top), logits), state
+    return (token_logprobs(ops, logits, tokens[:, 1:], live, top), logits), state

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from jitney.decode.assessment import pick
+from jitney.decode.logprobs import pick
 from jitney.decode.sampling import Processor, Sampling, distribution, draw
 from jitney.model.ops.base import Ops
 from jitney.model.state import State

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jitney.decode.assessment import assess, pick
+from jitney.decode.logprobs import pick, token_logprobs
 from jitney.decode.room import Checked, check_room
 from jitney.decode.rows import BURST, Emitted, Rows, extend, write_at
 from jitney.decode.sampling import Processor, distribution
@@ -154,7 +154,7 @@ def speculate(
         accepted = verdict.num_accepted
         kept = live & live_mask(accepted + 1, fed)
         tokens = jnp.where(live_mask(accepted, fed), jnp.pad(drafts, ((0, 0), (0, 1))), verdict.next_token[:, None])
-        new = Emitted(accepted + 1, tokens, pick(logprobs, tokens), assess(ops, logits, tokens, kept, top))
+        new = Emitted(accepted + 1, tokens, pick(logprobs, tokens), token_logprobs(ops, logits, tokens, kept, top))
         longer, burst = extend(rows, carry.burst, new)
 
         # Drafts after a stop token count neither way.

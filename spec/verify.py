@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from jitney.decode.assessment import pick
+from jitney.decode.logprobs import pick
 from jitney.decode.sampling import PURPOSES
 from jitney.model.errors import JitneyError
 from jitney.model.ops.base import Live, Ops

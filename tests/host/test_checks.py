@@ -40,8 +40,8 @@ def tamper(monkeypatch, target, rows, change):
 
 
 def one_bit_off(burst):
-    logprobs = np.nextafter(burst.assessment.logprobs, np.float32(0))
-    return replace(burst, assessment=replace(burst.assessment, logprobs=logprobs))
+    logprobs = np.nextafter(burst.scores.logprobs, np.float32(0))
+    return replace(burst, scores=replace(burst.scores, logprobs=logprobs))
 
 
 def test_a_healthy_model_passes():

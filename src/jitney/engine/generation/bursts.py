@@ -135,14 +135,14 @@ def top_of(jobs: Sequence[Job], vocabulary: int) -> int:
 
 def check_finite(burst: Emitted) -> None:
     emitted = np.arange(burst.tokens.shape[1]) < burst.counts[:, None]
-    if np.isnan(burst.assessment.logprobs[emitted]).any():
+    if np.isnan(burst.scores.logprobs[emitted]).any():
         raise ComputeError("the model's logits are NaN or infinite")
     if np.isnan(burst.sampling_logprobs[emitted]).any():
         raise JitneyError("the logits processors left NaN, or no token to choose")
 
 
 def tokens_of(burst: Emitted, row: int, top: int) -> Iterator[tuple[int, float, float, Alternatives]]:
-    found = burst.assessment
+    found = burst.scores
     for at in range(burst.counts[row]):
         pairs = zip(found.top_ids[row, at, :top].tolist(), found.top_logprobs[row, at, :top].tolist(), strict=True)
         logprobs = float(found.logprobs[row, at]), float(burst.sampling_logprobs[row, at])

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jitney.decode.assessment import Assessment
+from jitney.decode.logprobs import TokenLogprobs
 from jitney.decode.scoring import teacher_force, teacher_force_logits
 from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
@@ -31,7 +31,7 @@ STRAGGLERS = 4  # once only one row in this many is left, long ones finish alone
 class _Row:
     span: Span
     sequence: CachedSequence
-    parts: list[Assessment]
+    parts: list[TokenLogprobs]
 
     @property
     def left(self) -> int:
@@ -58,7 +58,7 @@ class Scorer:
 
         def run(runner: Runner) -> list[Scores]:
             compiled, width = runner.programs.compile_s, batch_shape(runner, rows)[0]
-            waiting, parts = deque(range(len(spans))), [list[Assessment]() for _ in spans]
+            waiting, parts = deque(range(len(spans))), [list[TokenLogprobs]() for _ in spans]
             active: list[_Row] = []
             while waiting or active:
                 while waiting and len(active) < width:
@@ -74,13 +74,13 @@ class Scorer:
 
         return self.engine.step(self.precision, run)
 
-    def walk(self, span: Span) -> Generator[tuple[Assessment, Float[np.ndarray, "T V"]], None, None]:
+    def walk(self, span: Span) -> Generator[tuple[TokenLogprobs, Float[np.ndarray, "T V"]], None, None]:
         """Yields the scored positions a chunk at a time, with their logits."""
         span = checked_span(self.engine, span, self.engine.context + 1)
         held: tuple[Runner, CachedSequence] | None = None
         done = span.first - 1
 
-        def run(runner: Runner) -> tuple[Assessment, np.ndarray]:
+        def run(runner: Runner) -> tuple[TokenLogprobs, np.ndarray]:
             nonlocal held
             compiled = runner.programs.compile_s
             if held is None or held[1].lost:
@@ -105,7 +105,7 @@ class Scorer:
                 self.engine.release(*held)
 
     def until_stopped(self, span: Span, on_logits: Callable[[int, Float[np.ndarray, "V"]], object]) -> Scores:
-        parts: list[Assessment] = []
+        parts: list[TokenLogprobs] = []
         indices = itertools.count(span.first)
         with closing(self.walk(span)) as chunks:
             for found, logits in chunks:
@@ -163,7 +163,7 @@ def batch_shape(runner: Runner, rows: int) -> tuple[int, int]:
     return rows, max(1, min(runner.placement.pass_tokens * min(rows, 2), most) // rows)
 
 
-def _joined(span: Span, parts: Sequence[Assessment], top: int) -> Scores:
+def _joined(span: Span, parts: Sequence[TokenLogprobs], top: int) -> Scores:
     """Joins the parts, which may end before the span does."""
     if not parts:
         nothing = np.zeros((0, top), np.float32)
@@ -182,7 +182,7 @@ def _next_tokens(
     return tokens, counts
 
 
-def _checked(found: Assessment, row: int, start: int, end: int) -> Assessment:
+def _checked(found: TokenLogprobs, row: int, start: int, end: int) -> TokenLogprobs:
     part = jax.tree.map(lambda x: x[row, start:end], found)
     if not np.isfinite(part.logprobs).all():
         raise ComputeError("the model's logits are NaN or infinite")

@@ -1,4 +1,4 @@
-"""What the model thought of given tokens. Decoding and scoring report it through this one function."""
+"""The log-probabilities of given tokens. Decoding and scoring report them through this one function."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,15 @@ from jitney.model.ops.base import Live, Ops
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Assessment:
+class TokenLogprobs:
     logprobs: Float[Array, "B T"]  # NaN where the logits were broken
     best: Int[Array, "B T"]
     top_ids: Int[Array, "B T top"]
     top_logprobs: Float[Array, "B T top"]
 
     @staticmethod
-    def empty(rows: int, tokens: int, top: int) -> "Assessment":
-        return Assessment(
+    def empty(rows: int, tokens: int, top: int) -> "TokenLogprobs":
+        return TokenLogprobs(
             jnp.zeros((rows, tokens), jnp.float32),
             jnp.zeros((rows, tokens), jnp.int32),
             jnp.zeros((rows, tokens, top), jnp.int32),
@@ -27,11 +27,13 @@ class Assessment:
         )
 
 
-def assess(ops: Ops, logits: Float[Array, "B T V"], tokens: Int[Array, "B T"], live: Live, top: int) -> Assessment:
-    with jax.named_scope("assess"):
+def token_logprobs(
+    ops: Ops, logits: Float[Array, "B T V"], tokens: Int[Array, "B T"], live: Live, top: int
+) -> TokenLogprobs:
+    with jax.named_scope("token_logprobs"):
         logprobs, best = ops.log_softmax(logits, live)
         top_logprobs, top_ids = jax.lax.top_k(logprobs, top) if top else (logprobs[..., :0], best[..., None][..., :0])
-        return Assessment(pick(logprobs, tokens), best, top_ids, top_logprobs)
+        return TokenLogprobs(pick(logprobs, tokens), best, top_ids, top_logprobs)
 
 
 def pick(values: Float[Array, "B T V"], ids: Int[Array, "B T"]) -> Float[Array, "B T"]:
