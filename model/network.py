@@ -14,7 +14,7 @@ from jitney.model.layers.basic import Hidden, Step
 from jitney.model.layers.deltanet import deltanet_arrays
 from jitney.model.layers.ends import Ends
 from jitney.model.ops.base import Live, Ops
-from jitney.model.state import State, StateSpec, live_mask
+from jitney.model.state import PoolSpec, State, StateSpec, live_mask
 from jitney.model.weights.packed import Packed
 
 Weights = dict[str, Any]
@@ -51,7 +51,8 @@ class Network:
         config, recurrent = self.config, self.layer_kinds.count("deltanet")
         shapes = deltanet_arrays(config.deltanet) if config.deltanet and recurrent else {}
         arrays = tuple((name, recurrent, shape) for name, shape in shapes.items())
-        return StateSpec(config.layers - recurrent, config.kv_heads, config.head_size, arrays)
+        pool = PoolSpec("attention", config.layers - recurrent, config.kv_heads, config.head_size, config.head_size)
+        return StateSpec((pool,), arrays)
 
     def forward(
         self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts = None

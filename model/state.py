@@ -19,12 +19,22 @@ def pages_for(positions: int) -> int:
 
 
 @dataclass(frozen=True)
+class PoolSpec:
+    """The keys and values of the attention layers that are alike."""
+
+    name: str
+    layers: int
+    kv_heads: int
+    key_size: int
+    value_size: int  # 0 in latent attention, whose values are part of its keys
+    window: int = 0  # no layer of the pool sees more positions than this; 0 is no limit
+
+
+@dataclass(frozen=True)
 class StateSpec:
     """What an architecture keeps between forwards."""
 
-    attention_layers: int
-    kv_heads: int
-    head_size: int
+    pools: tuple[PoolSpec, ...]
     # For each recurrent array: its name, the number of layers that have one, and its shape for one row and layer.
     recurrent: tuple[tuple[str, int, tuple[int, ...]], ...] = ()
 
@@ -39,15 +49,19 @@ class Cache:
     length back undoes it, as it does for attention. A longer forward need only write the entry of its last token.
     """
 
-    keys: Float[Array, "layers G P PAGE C"]
-    values: Float[Array, "layers G P PAGE C"]
+    keys: dict[str, Float[Array, "layers G P PAGE Ck"]]  # by pool
+    values: dict[str, Float[Array, "layers G P PAGE Cv"]]
     recurrent: dict[str, Float[Array, "layers slots ring ..."]]
 
     @staticmethod
     def empty(spec: StateSpec, pages: int, slots: int, dtype: DTypeLike, ring: int = 1) -> "Cache":
-        shape = (spec.attention_layers, spec.kv_heads, pages, PAGE, spec.head_size)
+        def zeros(pool: PoolSpec, size: int) -> Array:
+            return jnp.zeros((pool.layers, pool.kv_heads, pages, PAGE, size), dtype)
+
+        keys = {pool.name: zeros(pool, pool.key_size) for pool in spec.pools}
+        values = {pool.name: zeros(pool, pool.value_size) for pool in spec.pools}
         recurrent = {name: jnp.zeros((n, slots, ring, *row), jnp.float32) for name, n, row in spec.recurrent}
-        return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), recurrent)
+        return Cache(keys, values, recurrent)
 
 
 @jax.tree_util.register_dataclass
@@ -70,6 +84,14 @@ class State:
             slots=jnp.arange(rows, dtype=jnp.int32),
             lengths=jnp.zeros(rows, jnp.int32),
         )
+
+    def table_of(self, pool: str) -> Int[Array, "B W"]:
+        """The page table of a pool. Its entries for the positions before a row's window may be anything."""
+        return self.table
+
+    def with_pool(self, pool: str, keys: Array, values: Array) -> "State":
+        cache = replace(self.cache, keys=self.cache.keys | {pool: keys}, values=self.cache.values | {pool: values})
+        return replace(self, cache=cache)
 
     def positions(self, tokens: int) -> Int[Array, "B T"]:
         """Where the next `tokens` tokens of each row go."""

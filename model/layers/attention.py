@@ -8,6 +8,7 @@ from jitney.model.config import Config
 from jitney.model.layers import slots
 from jitney.model.layers.basic import Hidden, Linear, Norm, Step, join_heads, split_heads
 from jitney.model.layers.slots import Slots
+from jitney.model.ops.base import Place
 from jitney.model.state import State
 
 
@@ -31,6 +32,6 @@ def attention(step: Step, x: Hidden, state: State, *, head_norms: bool = False) 
     with jax.named_scope("attention"):
         if config.rope and step.rotation is not None:
             q, k = (ops.rotate(part, step.rotation, step.live, interleaved=config.rope.interleaved) for part in (q, k))
-        layer = jnp.asarray(step.index, jnp.int32)
-        heads, state = ops.attend(q, k, v, state, layer, step.live, scale=config.attention_scale, window=step.window)
+        place = Place("attention", jnp.asarray(step.index, jnp.int32))
+        heads, state = ops.attend(q, k, v, state, place, step.live, scale=config.attention_scale, window=step.window)
     return join_heads(heads), state

@@ -7,7 +7,7 @@ from jitney.model.config import Config, DeltaNet
 from jitney.model.layers import slots
 from jitney.model.layers.basic import Hidden, Linear, Norm, Step, Weighted, join_heads, split_heads
 from jitney.model.layers.slots import Slot, Slots
-from jitney.model.ops.base import DeltaInputs, Ring
+from jitney.model.ops.base import DeltaInputs, Place
 from jitney.model.state import State
 
 
@@ -42,7 +42,7 @@ def deltanet_arrays(net: DeltaNet) -> dict[str, tuple[int, ...]]:
 
 class Convolution(Weighted):
     def __call__(self, step: Step, x: Float[Array, "B T C"], state: State) -> tuple[Float[Array, "B T C"], State]:
-        return step.ops.convolve(x, self.weight("filter"), state, Ring(str(self.name), step.index), step.live)
+        return step.ops.convolve(x, self.weight("filter"), state, Place(str(self.name), step.index), step.live)
 
 
 def deltanet(step: Step, x: Hidden, state: State, plus: Hidden) -> tuple[Hidden, State]:
@@ -56,7 +56,7 @@ def deltanet(step: Step, x: Hidden, state: State, plus: Hidden) -> tuple[Hidden,
     alpha, beta = Linear(name="ssm_alpha")(step, x), Linear(name="ssm_beta")(step, x, activation="sigmoid")
     bias, rate = Weighted(name="ssm_dt").weight("bias"), Weighted(name="ssm_a").weight("scale")
     with jax.named_scope("delta_rule"):
-        decay, ring = step.ops.decay(alpha, bias, rate, step.live), Ring("deltanet", step.index)
+        decay, ring = step.ops.decay(alpha, bias, rate, step.live), Place("deltanet", step.index)
         read, state = step.ops.delta_rule(DeltaInputs(q, k, v, decay, beta), state, ring, step.live)
     normed = join_heads(Norm(name="ssm_norm")(step, read))
     gated = Linear(name="attn_gate")(step, x, activation="silu", times=normed)

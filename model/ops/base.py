@@ -16,7 +16,7 @@ from jitney.model.state import State
 from jitney.model.weights.packed import Matrix
 
 Precision = Literal["exact", "fast"]
-Activation = Literal["identity", "silu", "gelu_tanh", "gelu", "sigmoid"]
+Activation = Literal["identity", "silu", "gelu_tanh", "gelu", "sigmoid", "relu"]
 Live = Bool[Array, "B T"]
 
 
@@ -31,8 +31,8 @@ class Truncation:
     min_p: Float[Array, "B"]
 
 
-class Ring(NamedTuple):
-    """One layer of one of the cache's recurrent arrays."""
+class Place(NamedTuple):
+    """One layer of one of the cache's pools or recurrent arrays."""
 
     name: str
     layer: Int[Array, ""] | int
@@ -73,7 +73,7 @@ class Ops(ABC):
         weight: Matrix,
         live: Live,
         *,
-        bias: Float[Array, "N"] | None = None,
+        bias: Float[Array, "*E N"] | None = None,
         activation: Activation = "identity",
         times: Float[Array, "B T ... N"] | None = None,
         plus: Float[Array, "B T ... N"] | None = None,
@@ -82,8 +82,12 @@ class Ops(ABC):
         """`activation(x @ weight.T + bias) * times + plus`.
 
         With `experts`, `weight` is `[E, N, K]`, `x` is `[B, T, K]` or `[B, T, chosen, K]`, and the result is
-        `[B, T, chosen, N]`: each token goes through the experts chosen for it, and no others.
+        `[B, T, chosen, N]`: each token goes through the experts chosen for it, and no others. `bias` is then `[E, N]`.
         """
+
+    @abstractmethod
+    def activate(self, x: Float[Array, "B T ... N"], activation: Activation, live: Live) -> Float[Array, "B T ... N"]:
+        """The activation by itself, with the bits that it has inside `linear`."""
 
     @abstractmethod
     def norm(
@@ -114,20 +118,32 @@ class Ops(ABC):
     def attend(
         self,
         queries: Float[Array, "B T H C"],
-        keys: Float[Array, "B T G C"],
-        values: Float[Array, "B T G C"],
+        keys: Float[Array, "B T G C"] | None,
+        values: Float[Array, "B T G Cv"] | None,
         state: State,
-        layer: Int[Array, ""],
+        place: Place,
         live: Live,
         *,
         scale: float,
         window: Int[Array, ""] | int = 0,
-    ) -> tuple[Float[Array, "B T H C"], State]:
+        cap: float = 0.0,
+        sinks: Float[Array, "H"] | None = None,
+        value_size: int = 0,
+    ) -> tuple[Float[Array, "B T H Cv"], State]:
         """Writes the live keys and values after each row's length, then attends causally. Lengths do not move.
 
-        `layer` counts attention layers. A query sees the last `window` positions, its own included, or all when
-        `window` is 0. A token past the end of its row's table is not written, and its result is NaN.
+        A query sees the last `window` positions, its own included, or all when `window` is 0. The pages before them are
+        never read. A token past the end of its row's table is not written, and its result is NaN.
+
+        Without `keys` nothing is written: an earlier layer has written this forward's keys and values at `place`.
+        With `value_size` there are no `values`: they are the keys' first `value_size` channels (latent attention).
+        With `cap` a scaled score s becomes `cap * tanh(s / cap)`. `sinks` are each head's score for one more position,
+        whose value is zero.
         """
+
+    @abstractmethod
+    def cached_keys(self, state: State, place: Place) -> Float[Array, "B S G C"]:
+        """The keys at `place` in position order. A position that no query can see may hold anything, even NaN."""
 
     @abstractmethod
     def route(
@@ -150,9 +166,16 @@ class Ops(ABC):
 
     @abstractmethod
     def convolve(
-        self, x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Ring, live: Live
+        self,
+        x: Float[Array, "B T C"],
+        filters: Float[Array, "C taps"],
+        state: State,
+        ring: Place,
+        live: Live,
+        *,
+        activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
-        """SiLU of each channel's causal convolution, the last tap being the token's own. Lengths do not move.
+        """Each channel's causal convolution, the last tap being the token's own, activated. Lengths do not move.
 
         The ring holds the last inputs, `[taps - 1, C]`. A row without live tokens writes nothing, whatever its slot.
         """
@@ -165,7 +188,7 @@ class Ops(ABC):
 
     @abstractmethod
     def delta_rule(
-        self, inputs: DeltaInputs, state: State, ring: Ring, live: Live
+        self, inputs: DeltaInputs, state: State, ring: Place, live: Live
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         """The gated delta rule on a memory `[H, Ck, Cv]`, kept as `convolve` keeps its inputs.
 

@@ -13,10 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
 from jitney.model.ops import library
-from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Ring, Truncation
-from jitney.model.state import Cache, State
+from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Place, Truncation
+from jitney.model.state import PAGE, State
 from jitney.model.weights.layouts import LAYOUTS, PANEL
 from jitney.model.weights.packed import Matrix, Packed, Panels
+
+ACTIVATIONS = get_args(Activation)  # numbered as in `native/kernels.h`
 
 
 def default_threads() -> int:
@@ -62,7 +64,7 @@ class NativeOps(Ops):
         weight: Matrix,
         live: Live,
         *,
-        bias: Float[Array, "N"] | None = None,
+        bias: Float[Array, "*E N"] | None = None,
         activation: Activation = "identity",
         times: Float[Array, "B T ... N"] | None = None,
         plus: Float[Array, "B T ... N"] | None = None,
@@ -79,11 +81,16 @@ class NativeOps(Ops):
             *(None if term is None else _heads(jnp.broadcast_to(term, shape)) for term in (times, plus)),
             experts,
             *buffers,
-            activation=get_args(Activation).index(activation),
+            activation=ACTIVATIONS.index(activation),
             fast=self.precision == "fast",
             **description,
         )
         return y.reshape(shape)
+
+    def activate(self, x: Float[Array, "B T ... N"], activation: Activation, live: Live) -> Float[Array, "B T ... N"]:
+        flat = x.reshape(*live.shape, -1)
+        (y,) = self.call("activate", [floats(*flat.shape)], live, flat, activation=ACTIVATIONS.index(activation))
+        return y.reshape(x.shape)
 
     def norm(
         self,
@@ -115,27 +122,38 @@ class NativeOps(Ops):
     def attend(
         self,
         queries: Float[Array, "B T H C"],
-        keys: Float[Array, "B T G C"],
-        values: Float[Array, "B T G C"],
+        keys: Float[Array, "B T G C"] | None,
+        values: Float[Array, "B T G Cv"] | None,
         state: State,
-        layer: Int[Array, ""],
+        place: Place,
         live: Live,
         *,
         scale: float,
         window: Int[Array, ""] | int = 0,
-    ) -> tuple[Float[Array, "B T H C"], State]:
-        cache = state.cache
-        pool = jax.ShapeDtypeStruct(cache.keys.shape, cache.keys.dtype)
-        mixed, key_pool, value_pool = self.call(
+        cap: float = 0.0,
+        sinks: Float[Array, "H"] | None = None,
+        value_size: int = 0,
+    ) -> tuple[Float[Array, "B T H Cv"], State]:
+        pools = state.cache.keys[place.name], state.cache.values[place.name]
+        result = floats(*queries.shape[:3], value_size or pools[1].shape[-1])
+        mixed, *written = self.call(
             "attend",
-            [floats(*queries.shape), pool, pool],
+            [result, *(jax.ShapeDtypeStruct(pool.shape, pool.dtype) for pool in pools)],
             *(live, queries, keys, values),
-            *map(ints, (state.table, state.lengths, layer, window)),
-            *(cache.keys, cache.values),
+            *map(ints, (state.table_of(place.name), state.lengths, place.layer, window)),
+            sinks,
+            *pools,
             in_place=2,
             scale=float(scale),
+            cap=float(cap),
         )
-        return mixed, State(Cache(key_pool, value_pool, cache.recurrent), state.table, state.slots, state.lengths)
+        return mixed, state.with_pool(place.name, *written)
+
+    def cached_keys(self, state: State, place: Place) -> Float[Array, "B S G C"]:
+        pages = state.cache.keys[place.name][place.layer, :, state.table_of(place.name)]
+        rows, width, groups, _, size = pages.shape
+        by_channel = pages.reshape(rows, width, groups, size, PAGE)  # the order inside a page of keys
+        return by_channel.transpose(0, 1, 4, 2, 3).reshape(rows, -1, groups, size).astype(jnp.float32)
 
     def route(
         self, scores: Float[Array, "B T E"], live: Live, *, chosen: int, normalize: bool
@@ -154,9 +172,16 @@ class NativeOps(Ops):
         return self.call("mix", [floats(*plus.shape)], live, outputs, shares, plus)[0]
 
     def convolve(
-        self, x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Ring, live: Live
+        self,
+        x: Float[Array, "B T C"],
+        filters: Float[Array, "C taps"],
+        state: State,
+        ring: Place,
+        live: Live,
+        *,
+        activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
-        return self._recur("convolve", x.shape, state, ring, live, x, filters)
+        return self._recur("convolve", x.shape, state, ring, live, x, filters, activation=ACTIVATIONS.index(activation))
 
     def decay(
         self, x: Float[Array, "B T H"], bias: Float[Array, "H"], rate: Float[Array, "H"], live: Live
@@ -164,7 +189,7 @@ class NativeOps(Ops):
         return self.call("decay", [floats(*x.shape)], live, x, bias, rate)[0]
 
     def delta_rule(
-        self, inputs: DeltaInputs, state: State, ring: Ring, live: Live
+        self, inputs: DeltaInputs, state: State, ring: Place, live: Live
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         return self._recur("delta_rule", inputs.values.shape, state, ring, live, *inputs)
 
@@ -172,10 +197,12 @@ class NativeOps(Ops):
         return self.call("soft_cap", [floats(*logits.shape)], live, logits, cap=float(cap))[0]
 
     def _recur(
-        self, operation: str, shape: tuple[int, ...], state: State, ring: Ring, *inputs: ArrayLike
+        self, operation: str, shape: tuple[int, ...], state: State, ring: Place, *inputs: ArrayLike, **attributes: Any
     ) -> tuple[Array, State]:
         held, places = state.cache.recurrent[ring.name], map(ints, (state.slots, state.lengths, ring.layer))
-        y, held = self.call(operation, [floats(*shape), floats(*held.shape)], *inputs, *places, held, in_place=1)
+        y, held = self.call(
+            operation, [floats(*shape), floats(*held.shape)], *inputs, *places, held, in_place=1, **attributes
+        )
         return y, replace(state, cache=replace(state.cache, recurrent={**state.cache.recurrent, ring.name: held}))
 
     def log_softmax(self, logits: Float[Array, "B T V"], live: Live) -> tuple[Float[Array, "B T V"], Int[Array, "B T"]]:

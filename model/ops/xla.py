@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
 from jitney.model.ops import xla_attention, xla_experts, xla_recurrent, xla_sampling
-from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Ring, Truncation
+from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Place, Truncation
 from jitney.model.state import State
 from jitney.model.weights.packed import Matrix
 from jitney.model.weights.unpack import multiply, unpack_rows
@@ -23,6 +23,7 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "gelu": partial(jax.nn.gelu, approximate=False),
     "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
 }
 
 
@@ -62,16 +63,21 @@ class XlaOps(Ops):
         weight: Matrix,
         live: Live,
         *,
-        bias: Float[Array, "N"] | None = None,
+        bias: Float[Array, "*E N"] | None = None,
         activation: Activation = "identity",
         times: Float[Array, "B T ... N"] | None = None,
         plus: Float[Array, "B T ... N"] | None = None,
         experts: Int[Array, "B T chosen"] | None = None,
     ) -> Float[Array, "B T ... N"]:
         y = self.multiply(x, weight, experts)
-        y = ACTIVATIONS[activation](y if bias is None else y + bias)
+        if bias is not None:
+            y = y + (bias if experts is None else jnp.asarray(bias)[experts])
+        y = self.activate(y, activation, live)
         y = y if times is None else y * times
         return y if plus is None else y + plus
+
+    def activate(self, x: Float[Array, "B T ... N"], activation: Activation, live: Live) -> Float[Array, "B T ... N"]:
+        return ACTIVATIONS[activation](x)
 
     def norm(
         self,
@@ -105,17 +111,26 @@ class XlaOps(Ops):
     def attend(
         self,
         queries: Float[Array, "B T H C"],
-        keys: Float[Array, "B T G C"],
-        values: Float[Array, "B T G C"],
+        keys: Float[Array, "B T G C"] | None,
+        values: Float[Array, "B T G Cv"] | None,
         state: State,
-        layer: Int[Array, ""],
+        place: Place,
         live: Live,
         *,
         scale: float,
         window: Int[Array, ""] | int = 0,
-    ) -> tuple[Float[Array, "B T H C"], State]:
-        state = xla_attention.write(state, layer, keys, values, live)
-        return xla_attention.read(self.product, self.accelerator, queries * scale, state, layer, live, window), state
+        cap: float = 0.0,
+        sinks: Float[Array, "H"] | None = None,
+        value_size: int = 0,
+    ) -> tuple[Float[Array, "B T H Cv"], State]:
+        if keys is not None:
+            state = xla_attention.write(state, place, keys, values, live)
+        reader = xla_attention.Reader(self.product, self.accelerator, cap, value_size)
+        return xla_attention.read(reader, queries * scale, sinks, state, place, live, window), state
+
+    def cached_keys(self, state: State, place: Place) -> Float[Array, "B S G C"]:
+        pages = state.cache.keys[place.name][place.layer, :, state.table_of(place.name)]
+        return jnp.swapaxes(pages, 2, 3).reshape(len(pages), -1, *pages.shape[2::2]).astype(jnp.float32)
 
     def route(
         self, scores: Float[Array, "B T E"], live: Live, *, chosen: int, normalize: bool
@@ -135,9 +150,17 @@ class XlaOps(Ops):
         return (outputs * shares[..., None]).sum(2) + plus
 
     def convolve(
-        self, x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Ring, live: Live
+        self,
+        x: Float[Array, "B T C"],
+        filters: Float[Array, "C taps"],
+        state: State,
+        ring: Place,
+        live: Live,
+        *,
+        activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
-        return xla_recurrent.convolve(x, filters, state, ring, live)
+        mixed, state = xla_recurrent.convolve(x, filters, state, ring, live)
+        return self.activate(mixed, activation, live), state
 
     def decay(
         self, x: Float[Array, "B T H"], bias: Float[Array, "H"], rate: Float[Array, "H"], live: Live
@@ -145,7 +168,7 @@ class XlaOps(Ops):
         return rate * jax.nn.softplus(x + bias)
 
     def delta_rule(
-        self, inputs: DeltaInputs, state: State, ring: Ring, live: Live
+        self, inputs: DeltaInputs, state: State, ring: Place, live: Live
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         return xla_recurrent.delta_rule(inputs, state, ring, live)
 

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from jitney.model.ops import xla_attention, xla_recurrent
-from jitney.model.ops.base import DeltaInputs, Live, Ring
+from jitney.model.ops.base import Activation, DeltaInputs, Live, Place
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import Cache, State
 from jitney.model.weights.sharding import DATA, MODEL, Divided
@@ -36,12 +36,12 @@ def cache_specs(mesh: Mesh, cache: Any) -> Any:
         fitting = (names for names in choices if array.shape[axis] % _size(mesh, names) == 0)
         return P(*[None] * axis, next(fitting, None))
 
-    pool: Any = by_head(cache.keys, 1, (MODEL,))
+    pools: Any = {name: by_head(array, 1, (MODEL,)) for name, array in cache.keys.items()}
     recurrent: Any = {
         name: by_head(array, 3, (MODEL, DATA), (MODEL,)) if name == "deltanet" else P()
         for name, array in cache.recurrent.items()
     }
-    return Cache(pool, pool, recurrent)
+    return Cache(pools, pools, recurrent)
 
 
 @dataclass(frozen=True)
@@ -77,43 +77,61 @@ class MeshOps(XlaOps):
     def attend(
         self,
         queries: Float[Array, "B T H C"],
-        keys: Float[Array, "B T G C"],
-        values: Float[Array, "B T G C"],
+        keys: Float[Array, "B T G C"] | None,
+        values: Float[Array, "B T G Cv"] | None,
         state: State,
-        layer: Int[Array, ""],
+        place: Place,
         live: Live,
         *,
         scale: float,
         window: Int[Array, ""] | int = 0,
-    ) -> tuple[Float[Array, "B T H C"], State]:
+        cap: float = 0.0,
+        sinks: Float[Array, "H"] | None = None,
+        value_size: int = 0,
+    ) -> tuple[Float[Array, "B T H Cv"], State]:
         specs = self._state_specs(state)
-        heads = specs.cache.keys[1]
-        new = P(None, None, heads)
-        write = self._on_each(xla_attention.write, (specs, P(), new, new, P()), specs)
-        state = write(state, layer, keys, values, live)
+        heads = specs.cache.keys[place.name][1]
+        layer, new = jnp.asarray(place.layer), P(None, None, heads)
+        reader = xla_attention.Reader(self.product, self.accelerator, cap, value_size)
 
-        def read(rows: tuple[Array, ...], shared: tuple[Cache, Array, Array]) -> Array:
-            (queries, live, *own), (cache, layer, window) = rows, shared
-            return xla_attention.read(self.product, self.accelerator, queries, State(cache, *own), layer, live, window)
+        def write(state: State, layer: Array, keys: Array, values: Array | None, live: Live) -> State:
+            return xla_attention.write(state, Place(place.name, layer), keys, values, live)
 
+        def read(rows: tuple[Array, ...], shared: tuple[Cache, Array, Array, Array | None]) -> Array:
+            (queries, live, *own), (cache, layer, window, sinks) = rows, shared
+            return xla_attention.read(
+                reader, queries, sinks, State(cache, *own), Place(place.name, layer), live, window
+            )
+
+        if keys is not None:
+            state = self._on_each(write, (specs, P(), new, new, P()), specs)(state, layer, keys, values, live)
         rows = (queries * scale, live, state.table, state.slots, state.lengths), (P(DATA, None, heads), *[P(DATA)] * 4)
-        shared = (state.cache, layer, jnp.asarray(window)), (specs.cache, P(), P())
+        shared = (state.cache, layer, jnp.asarray(window), sinks), (specs.cache, P(), P(), P(heads))
         return self._by_rows(read, rows, shared, P(DATA, None, heads)), state
 
     def convolve(
-        self, x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Ring, live: Live
+        self,
+        x: Float[Array, "B T C"],
+        filters: Float[Array, "C taps"],
+        state: State,
+        ring: Place,
+        live: Live,
+        *,
+        activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
         def local(x: Array, filters: Array, state: State, layer: Array, live: Live) -> tuple[Array, State]:
-            return xla_recurrent.convolve(x, filters, state, Ring(ring.name, layer), live)
+            return xla_recurrent.convolve(x, filters, state, Place(ring.name, layer), live)
 
         specs = self._state_specs(state)
-        return self._on_each(local, (P(), P(), specs, P(), P()), (P(), specs))(x, filters, state, ring.layer, live)
+        convolve = self._on_each(local, (P(), P(), specs, P(), P()), (P(), specs))
+        mixed, state = convolve(x, filters, state, ring.layer, live)
+        return self.activate(mixed, activation, live), state
 
     def delta_rule(
-        self, inputs: DeltaInputs, state: State, ring: Ring, live: Live
+        self, inputs: DeltaInputs, state: State, ring: Place, live: Live
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         def local(inputs: DeltaInputs, state: State, layer: Array, live: Live) -> tuple[Array, State]:
-            return xla_recurrent.delta_rule(inputs, state, Ring(ring.name, layer), live)
+            return xla_recurrent.delta_rule(inputs, state, Place(ring.name, layer), live)
 
         specs = self._state_specs(state)
         heads = P(None, None, specs.cache.recurrent[ring.name][3])

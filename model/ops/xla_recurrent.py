@@ -3,12 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jitney.model.ops.base import DeltaInputs, Live, Ring
+from jitney.model.ops.base import DeltaInputs, Live, Place
 from jitney.model.state import State
 
 CHUNK = 64
@@ -18,17 +17,17 @@ Memory = Float[Array, "B H Ck Cv"]
 
 
 def convolve(
-    x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Ring, live: Live
+    x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Place, live: Live
 ) -> tuple[Float[Array, "B T C"], State]:
     (rows, tokens, _), taps = x.shape, filters.shape[1]
     joined = jnp.concatenate([_recall(state, ring), x], axis=1)
     mixed = sum(joined[:, tap : tap + tokens] * filters[:, tap] for tap in range(taps))
     counts = _kept_counts(state, ring, live)
     recent = joined[jnp.arange(rows)[:, None, None], counts[..., None] + jnp.arange(taps - 1)]
-    return jax.nn.silu(mixed), _remember(state, ring, counts, recent)
+    return jnp.asarray(mixed), _remember(state, ring, counts, recent)
 
 
-def delta_rule(given: DeltaInputs, state: State, ring: Ring, live: Live) -> tuple[Float[Array, "B T H Cv"], State]:
+def delta_rule(given: DeltaInputs, state: State, ring: Place, live: Live) -> tuple[Float[Array, "B T H Cv"], State]:
     queries, keys, values, decay, strength = given
 
     def unit(x: Array) -> Array:
@@ -79,18 +78,18 @@ def _chunk(memory: Memory, inputs: tuple[Array, ...]) -> tuple[Memory, Float[Arr
     return since_start[:, :, -1:] * memory + written, read
 
 
-def _keeps_each(state: State, ring: Ring, live: Live) -> bool:
+def _keeps_each(state: State, ring: Place, live: Live) -> bool:
     return live.shape[1] < state.cache.recurrent[ring.name].shape[2]
 
 
-def _kept_counts(state: State, ring: Ring, live: Live) -> Int[Array, "B kept"]:
+def _kept_counts(state: State, ring: Place, live: Live) -> Int[Array, "B kept"]:
     """The numbers of new tokens after which the state is written to the ring. 0 stands for no write."""
     if _keeps_each(state, ring, live):
         return jnp.where(live, jnp.arange(1, live.shape[1] + 1), 0)
     return live.sum(1, keepdims=True)
 
 
-def _recall(state: State, ring: Ring) -> Float[Array, "B ..."]:
+def _recall(state: State, ring: Place) -> Float[Array, "B ..."]:
     array = state.cache.recurrent[ring.name]
     fresh = state.lengths.reshape(-1, *[1] * (array.ndim - 3)) == 0
 
@@ -101,7 +100,7 @@ def _recall(state: State, ring: Ring) -> Float[Array, "B ..."]:
     return lax.cond(fresh.all(), lambda: jnp.zeros((len(fresh), *array.shape[3:]), array.dtype), read)
 
 
-def _remember(state: State, ring: Ring, counts: Int[Array, "B kept"], entries: Float[Array, "B kept ..."]) -> State:
+def _remember(state: State, ring: Place, counts: Int[Array, "B kept"], entries: Float[Array, "B kept ..."]) -> State:
     array = state.cache.recurrent[ring.name]
     slots = jnp.where(counts > 0, state.slots[:, None], array.shape[1])  # an index past the end drops the write
     array = array.at[ring.layer, slots, (state.lengths[:, None] + counts) % array.shape[2]].set(entries, mode="drop")

@@ -18,8 +18,9 @@ from jitney.decode.scoring import teacher_force
 from jitney.engine.device.placement import Placement
 from jitney.model import tree
 from jitney.model.network import Network
+from jitney.model.ops.base import Place
 from jitney.model.ops.xla import XlaOps
-from jitney.model.state import PAGE, Cache, State, StateSpec
+from jitney.model.state import PAGE, Cache, PoolSpec, State, StateSpec
 from jitney.model.weights.pack import pack
 from support.backends import BACKENDS, make_ops
 from support.data import TINY
@@ -135,9 +136,11 @@ def test_weights_stay_packed_arguments_and_the_cache_stays_in_place(backend, pre
 @pytest.mark.parametrize("accelerator", [False, True])
 def test_attention_at_8k_tokens_makes_no_full_score_matrix(accelerator):
     ops, length = XlaOps("exact", accelerator=accelerator), 8192
-    state = jax.eval_shape(lambda: State.empty(StateSpec(1, 1, 16), 1, length))
+    state = jax.eval_shape(lambda: State.empty(StateSpec((PoolSpec("attention", 1, 1, 16, 16),)), 1, length))
     heads, live = np.zeros((1, length, 1, 16), np.float32), np.ones((1, length), bool)
-    attend = jax.jit(partial(ops.attend, scale=1.0)).lower(heads, heads, heads, state, 0, live)
+    attend = jax.jit(partial(ops.attend, place=Place("attention", 0), live=live, scale=1.0)).lower(
+        heads, heads, heads, state
+    )
     assert attend.compile(UNOPTIMIZED).memory_analysis().temp_size_in_bytes < 4 * length**2 / 8
 
 
@@ -162,13 +165,15 @@ def test_the_fused_product_matches_float64(rows):
 def test_wide_blocks_and_gradients_see_the_right_positions(window):
     """Equal keys make attention a mean, here over three of an accelerator's blocks."""
     length, ops = 4500, XlaOps("exact", accelerator=True)
-    empty = State.empty(StateSpec(1, 1, 1), 1, 8192)
+    empty = State.empty(StateSpec((PoolSpec("attention", 1, 1, 1, 1),)), 1, 8192)
     held, new = np.random.default_rng(0).random(8192, np.float32), np.zeros((1, 1, 1, 1), np.float32)
 
     def mean(values):
-        state = replace(empty, cache=replace(empty.cache, values=values.reshape(1, 1, -1, PAGE, 1)))
+        state = replace(empty, cache=replace(empty.cache, values={"attention": values.reshape(1, 1, -1, PAGE, 1)}))
         state = state.advanced(length - 1)
-        return ops.attend(new, new, new, state, 0, np.ones((1, 1), bool), scale=1.0, window=window)[0].sum()
+        return ops.attend(new, new, new, state, Place("attention", 0), np.ones((1, 1), bool), scale=1.0, window=window)[
+            0
+        ].sum()
 
     shares = np.zeros(8192)
     shares[length - (window or length) : length - 1] = 1 / (window or length)

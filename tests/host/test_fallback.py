@@ -38,7 +38,7 @@ def fail(monkeypatch, program, call, error):
     def failing(runner, function, *arguments, **options):
         result = run(runner, function, *arguments, **options)
         if not runner.placement.is_host and function.__name__ == program and next(calls) == call:
-            runner.cache.arrays.keys.delete()
+            runner.cache.arrays.keys["attention"].delete()
             raise error
         return result
 

@@ -148,8 +148,8 @@ def test_neither_weights_nor_the_cache_cross_between_devices(program, dtype):
     assert {kind for kind, _ in moved} <= {"f32", "s32", "pred"}  # packed weights are unsigned
     assert 0 < max(size for _, size in moved) < smallest_matrix
     cache, memory = runner.cache.arrays, compiled.memory_analysis()
-    assert bytes_by_device(cache) == [cache.keys.nbytes] * 4  # half of the keys and half of the values
-    assert memory.alias_size_in_bytes >= cache.keys.nbytes > 8 * memory.temp_size_in_bytes
+    assert bytes_by_device(cache) == [cache.keys["attention"].nbytes] * 4  # half of the keys and half of the values
+    assert memory.alias_size_in_bytes >= cache.keys["attention"].nbytes > 8 * memory.temp_size_in_bytes
 
 
 def test_a_failing_mesh_stops_with_the_reason(monkeypatch):

@@ -199,7 +199,7 @@ def test_on_xla_a_round_without_a_draft_is_one_token_wide_and_copies_no_cache():
     progress = Progress.start(greedy_rows(np.ones((1, 32), np.int32), 1), SpecSettings())
     lowered = speculate.lower(network, XlaOps(), tiny().weights, state, None, PromptLookup(), progress, 1, width=4)
     assert set(re.findall(r"dot_general.* -> tensor<1x(\d+)x384xf32>", lowered.as_text())) == {"1", "5"}
-    memory, pool = lowered.compile(UNOPTIMIZED).memory_analysis(), 4 * state.cache.keys.size
+    memory, pool = lowered.compile(UNOPTIMIZED).memory_analysis(), 4 * state.cache.keys["attention"].size
     assert memory.alias_size_in_bytes >= 2 * pool > 16 * memory.temp_size_in_bytes
 
 
@@ -213,7 +213,7 @@ def test_rows_that_would_outgrow_their_arrays_are_refused_and_keep_their_state(t
         decode(*common, rows, 17)
     with pytest.raises(JitneyError, match=message):
         speculate(*common, None, PromptLookup(), Progress.start(rows, SpecSettings()), 4, width=4)
-    assert not state.cache.keys.is_deleted()
+    assert not state.cache.keys["attention"].is_deleted()
     check_room(state, rows, 16)
 
 

@@ -29,7 +29,9 @@ def automatic_batch_size(scorer: Scorer, length: int) -> int:
     It depends on the memory that the device has, not on what is free just now, so a command repeats its shapes.
     """
     engine, spec = scorer.engine, scorer.engine.network.state_spec
-    attention = 2 * spec.attention_layers * spec.kv_heads * spec.head_size * (length + PAGE)
+    attention = sum(pool.layers * pool.kv_heads * (pool.key_size + pool.value_size) for pool in spec.pools) * (
+        length + PAGE
+    )
     recurrent = (1 + CHECKPOINTS) * sum(layers * math.prod(shape) for _, layers, shape in spec.recurrent)
     fitting = int(_spare_bytes(engine) * CACHE_SHARE) // (4 * (attention + recurrent))
     most = CPU_ROWS if engine.placement.device.platform == "cpu" else ACCELERATOR_ROWS

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from jitney.model.state import State, StateSpec, live_mask
+from jitney.model.ops.base import Place
+from jitney.model.state import PoolSpec, State, StateSpec, live_mask
 from support.backends import IMPLEMENTATIONS, INSTRUCTION_SETS, make_ops, needs_native
 
 HEADS, GROUPS = 6, 2
@@ -20,14 +21,14 @@ def normal(*shape, seed=0):
 
 def dirty_state(ops, size, rows, capacity):
     """Pages in a shuffled order, full of what an earlier failure could have left."""
-    state = State.empty(StateSpec(2, GROUPS, size), rows, capacity, ops.cache_dtype)
+    state = State.empty(StateSpec((PoolSpec("pool", 2, GROUPS, size, size),)), rows, capacity, ops.cache_dtype)
     table = np.random.default_rng(0).permutation(state.table.size).reshape(rows, -1).astype(np.int32)
     return replace(state, table=table, cache=jax.tree.map(lambda pool: np.full_like(pool, np.nan), state.cache))
 
 
 @partial(jax.jit, static_argnums=0)
 def step(ops, state, q, k, v, counts, window):
-    mixed, state = ops.attend(q, k, v, state, 1, live_mask(counts, q.shape[1]), scale=0.3, window=window)
+    mixed, state = ops.attend(q, k, v, state, Place("pool", 1), live_mask(counts, q.shape[1]), scale=0.3, window=window)
     return mixed, state.advanced(counts)
 
 
@@ -83,9 +84,11 @@ def test_padding_and_overflow_leave_earlier_slots_alone(name):
     ops, qkv = make_ops(name), sequences(6, 40)
     _, before = feed(ops, dirty_state(ops, 6, 2, 32), qkv, [(8, 8)] * 3 + [(3, 3)], width=8)
     (fits, spills), after = feed(ops, before, qkv, [(3, 7)], width=8)
-    held = ~np.isnan(before.cache.keys)
-    np.testing.assert_array_equal(np.asarray(after.cache.keys)[held], np.asarray(before.cache.keys)[held])
-    assert (~np.isnan(after.cache.values)).sum() == (30 + 32) * GROUPS * 6
+    held = ~np.isnan(before.cache.keys["pool"])
+    np.testing.assert_array_equal(
+        np.asarray(after.cache.keys["pool"])[held], np.asarray(before.cache.keys["pool"])[held]
+    )
+    assert (~np.isnan(after.cache.values["pool"])).sum() == (30 + 32) * GROUPS * 6
     assert np.isfinite(fits).all() and np.isfinite(spills[:5]).all() and np.isnan(spills[5:]).all()
 
 

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jitney.model.ops.base import DeltaInputs, Ring
+from jitney.model.ops.base import DeltaInputs, Place
 from jitney.model.state import State, StateSpec, live_mask
 from support.backends import IMPLEMENTATIONS, make_ops, needs_native
 
 # Sizes that leave a remainder after every vector width.
 CHANNELS, TAPS, KEY_HEADS, HEADS, KEY, VALUE = 275, 4, 2, 6, 19, 83
-SPEC = StateSpec(1, 1, 1, (("conv", 2, (TAPS - 1, CHANNELS)), ("delta", 2, (HEADS, KEY, VALUE))))
+SPEC = StateSpec((), (("conv", 2, (TAPS - 1, CHANNELS)), ("delta", 2, (HEADS, KEY, VALUE))))
 TOKENS = 80
 RANDOM = np.random.default_rng(0)
 FILTERS = RANDOM.normal(size=(CHANNELS, TAPS)).astype(np.float32)
@@ -51,8 +51,8 @@ EXPECTED = expected()
 @partial(jax.jit, static_argnums=0)
 def step(ops, inputs, state, counts, layer=1):
     live = live_mask(counts, inputs[0].shape[1])
-    mixed, state = ops.convolve(inputs[0], FILTERS, state, Ring("conv", layer), live)
-    read, state = ops.delta_rule(inputs[1], state, Ring("delta", layer), live)
+    mixed, state = ops.convolve(inputs[0], FILTERS, state, Place("conv", layer), live)
+    read, state = ops.delta_rule(inputs[1], state, Place("delta", layer), live)
     return (mixed, read), state.advanced(counts)
 
 

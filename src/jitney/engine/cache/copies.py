@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jitney.model.state import Cache
 
 Snapshot = dict[str, Float[Array, "layers ..."]]
+Page = tuple[dict[str, Array], dict[str, Array]]  # of the keys and of the values, in each pool
 Index = Int[Array, ""]
 
 empty = jax.jit(Cache.empty, static_argnames=("spec", "pages", "slots", "dtype", "ring"))
@@ -21,18 +22,20 @@ def grown(cache: Cache, *, pages: int, slots: int) -> Cache:
         return jnp.pad(x, [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)])
 
     recurrent = {name: pad(x, 1, slots) for name, x in cache.recurrent.items()}
-    return Cache(pad(cache.keys, 2, pages), pad(cache.values, 2, pages), recurrent)
+    keys, values = jax.tree.map(lambda pool: pad(pool, 2, pages), (cache.keys, cache.values))
+    return Cache(keys, values, recurrent)
 
 
 @jax.jit
-def read_page(cache: Cache, page: Index) -> tuple[Array, Array]:
-    return cache.keys[:, :, page], cache.values[:, :, page]
+def read_page(cache: Cache, page: Index) -> Page:
+    return jax.tree.map(lambda pool: pool[:, :, page], (cache.keys, cache.values))
 
 
 @partial(jax.jit, donate_argnames="cache")
-def write_page(cache: Cache, page: Index, contents: tuple[Array, Array]) -> Cache:
+def write_page(cache: Cache, page: Index, contents: Page) -> Cache:
     write = partial(jax.lax.dynamic_update_index_in_dim, index=page, axis=2)
-    return replace(cache, keys=write(cache.keys, contents[0]), values=write(cache.values, contents[1]))
+    keys, values = jax.tree.map(write, (cache.keys, cache.values), contents)
+    return replace(cache, keys=keys, values=values)
 
 
 @jax.jit
