@@ -11,8 +11,8 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from jitney.model.errors import JitneyError
+from jitney.model.text.piecewise import Offsets
 from jitney.model.text.pretokenizers import PreTokenizer
-from jitney.model.text.tokenizer import Span
 from jitney.model.text.vocabulary import BYTE_OF_CHARACTER
 
 _BAD_MERGE = "does not join two tokens of the vocabulary into a third"
@@ -43,7 +43,7 @@ class PipelineEncoder:
         lead = "" if first else self._lead
         return self._encode(self._pipeline.encode_batch_fast, lead + text).ids[bool(lead) :]
 
-    def ids_and_spans(self, text: str, first: bool) -> tuple[list[int], list[Span]]:
+    def ids_and_spans(self, text: str, first: bool) -> tuple[list[int], Offsets]:
         lead = "" if first else self._lead
         encoding = self._encode(self._pipeline.encode_batch, lead + text)
         spans = [(start - len(lead), end - len(lead)) for start, end in encoding.offsets]

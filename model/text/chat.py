@@ -18,6 +18,7 @@ CHATML = (
 )
 # A closed list, because some templates build a marker from the role: "<|" + role + "|>".
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_NOT_ARGUMENTS = {"self", "messages", "add_generation_prompt", "fallback_chatml", "most", "chat_template"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Chat:
         variables: Mapping[str, Any],
         spellings: Mapping[str, str],
         special_markers: Splitter,
-        encode: Callable[[str, Callable[[str], str]], list[int]],
+        encode: Callable[..., list[int]],
     ) -> None:
         self._template = template
         self._special_markers = special_markers
@@ -57,9 +58,9 @@ class Chat:
     def text(self, add_generation_prompt: bool) -> str:
         return self._reveal(self._render(self._messages, add_generation_prompt))
 
-    def prompt(self, add_generation_prompt: bool) -> ChatPrompt:
-        history = self._tokens(self._messages, False)
-        tokens = self._tokens(self._messages, True) if add_generation_prompt else history
+    def prompt(self, add_generation_prompt: bool, most: int | None) -> ChatPrompt:
+        tokens = self._encode(self._render(self._messages, add_generation_prompt), self._reveal, most)
+        history = self._tokens(self._messages, False) if add_generation_prompt else tokens
         return ChatPrompt(tokens, _shared_length(history, tokens))
 
     def reply(self) -> tuple[list[int], int]:
@@ -103,6 +104,19 @@ class Chat:
         if not self._hidden:
             return text
         return re.sub(self._tag + "[0-9]{9}", lambda match: self._hidden.get(match[0], match[0]), text)
+
+
+def checked_arguments(given: Any) -> dict[str, Any]:
+    """A user's `chat_template_kwargs`, fit to be keywords of the tokenizer's chat methods. None stands for none."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise JitneyError(
+            f'chat_template_kwargs must be an object such as {{"enable_thinking": false}}, not {given!r:.80}'
+        )
+    if taken := sorted(given.keys() & _NOT_ARGUMENTS):
+        raise JitneyError(f"chat_template_kwargs cannot set {taken[0]}")
+    return dict(given)
 
 
 def _shared_length(*sequences: list[int]) -> int:

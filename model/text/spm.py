@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
 from jitney.model.errors import JitneyError
-from jitney.model.text.tokenizer import Span
+from jitney.model.text.piecewise import Offsets
 from jitney.model.text.vocabulary import Kind, Vocabulary
 
 
@@ -29,7 +29,7 @@ class SentencePieceEncoder:
     def ids(self, text: str, first: bool) -> list[int]:
         return self._token_ids((self._first if first else self._later).encode(text))
 
-    def ids_and_spans(self, text: str, first: bool) -> tuple[list[int], list[Span]]:
+    def ids_and_spans(self, text: str, first: bool) -> tuple[list[int], Offsets]:
         encoding = (self._first if first else self._later).encode_as_offset_mapping(text)
         spans = list(encoding["offsets"])
         # The library gives a character's span to the last of its bytes only.

@@ -1,6 +1,7 @@
 """The arguments that commands share, and the model and session that they describe."""
 
 import gc
+import json
 import logging
 import os
 import sys
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+from jitney.model.errors import JitneyError
 
 if TYPE_CHECKING:
     from jitney.model.model import Model
@@ -45,6 +48,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 ParseSpecial = Annotated[
     bool, typer.Option("--parse-special", help="Read special tokens spelled in the text as those tokens.")
 ]
+ChatTemplateKwargs = Annotated[
+    str | None,
+    typer.Option(
+        "--chat-template-kwargs", metavar="JSON", help='Arguments of the chat template: {"enable_thinking": false}.'
+    ),
+]
 Encoding = Annotated[str, typer.Option("--encoding", metavar="NAME", help="The encoding of the text files.")]
 
 
@@ -58,6 +67,16 @@ class Where:
     backend: Backend = "auto"
     precision: Precision = None
     threads: Threads = None
+
+
+def template_arguments(given: str | None) -> dict[str, Any]:
+    """The value of `--chat-template-kwargs`."""
+    from jitney.model.text.chat import checked_arguments
+
+    try:
+        return checked_arguments(None if given is None else json.loads(given))
+    except json.JSONDecodeError as error:
+        raise JitneyError(f"--chat-template-kwargs is not JSON: {error}") from None
 
 
 def open_session(
