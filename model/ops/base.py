@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jitney.model.state import State
-from jitney.model.weights.packed import Matrix
+from jitney.model.weights.packed import Matrix, Packed
 
 Precision = Literal["exact", "fast"]
 Activation = Literal["identity", "silu", "gelu_tanh", "gelu", "sigmoid", "relu"]
@@ -61,6 +61,10 @@ class Ops(ABC):
     @abstractmethod
     def cache_dtype(self) -> DTypeLike:
         """The type of the keys and values."""
+
+    def lay_out(self, weight: Packed) -> Packed:
+        """The weight in the layout that this back end reads fastest. Called once, when it is placed on a device."""
+        return weight
 
     @abstractmethod
     def embed(self, table: Matrix, ids: Int[Array, "B T"], live: Live) -> Float[Array, "B T D"]:

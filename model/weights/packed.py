@@ -1,11 +1,14 @@
 """A packed weight as a pytree."""
 
 from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
 import jax
 from jaxtyping import Array, Float, Int, Int8, Shaped, UInt16
 
 from jitney.model.weights.layouts import Layout
+
+Part = TypeVar("Part")
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +24,7 @@ class Panels:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Packed:
+class Packed(Generic[Part]):
     """One weight of every layer, or a single weight, of logical `shape` `[*experts, N, K]`.
 
     Files such as Q4_K_M store the same weight in different types in different layers, so there is a part for each
@@ -29,7 +32,7 @@ class Packed:
     which layer the operations are to read.
     """
 
-    parts: tuple[Panels, ...]
+    parts: tuple[Part, ...]  # `Panels` as loaded; one `Slabs` once a back end has laid it out for a device
     shape: tuple[int, ...] = field(metadata={"static": True})
     places: tuple[tuple[int, int], ...] = field(default=((0, 0),), metadata={"static": True})
     layer: Int[Array, ""] | None = None

@@ -7,9 +7,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
-from jitney.model.weights.layouts import BLOCK, CODEBOOK, PANEL, Layout
+from jitney.model.weights.layouts import CODEBOOK, PANEL
 from jitney.model.weights.packed import Matrix, Packed, Panels
 
 FUSED_ROWS = 4  # each row decodes the matrix again, so beyond this it is cheaper to write it out once
@@ -74,12 +74,12 @@ def _read(weight: Packed, select: Callable[[Array, Array], Array], use: Callable
 
     def read(panels: Panels) -> Array:
         chosen = jax.tree.map(lambda stack: select(jnp.asarray(stack), slot), panels)
-        return use(_decode(chosen)[..., : weight.shape[-1], :])
+        return use(decode(chosen)[..., : weight.shape[-1], :])
 
     return lax.switch(part, [partial(read, panels) for panels in weight.parts])
 
 
-def _decode(panels: Panels) -> _Decoded:
+def decode(panels: Panels) -> _Decoded:
     layout, words = panels.layout, panels.codes
     *lead, _, lanes = words.shape
     if layout.name == "F32":
@@ -90,25 +90,36 @@ def _decode(panels: Panels) -> _Decoded:
         halves = (words[..., None, :] >> jnp.array([[0], [16]], jnp.uint32)) << 16
         return lax.bitcast_convert_type(halves, jnp.float32).reshape(*lead, -1, lanes)
 
-    assert panels.scales is not None
     groups = layout.span // layout.group
-    steps = _from_half(panels.scales).reshape(*lead, -1, 1, layout.terms, lanes)
-    if panels.subscales is not None:
-        steps = steps * panels.subscales.reshape(*lead, -1, groups, layout.terms, lanes)
-    codes = _codes(layout, words.reshape(*lead, -1, layout.bits, lanes))
-    values = (codes.reshape(*lead, -1, groups, layout.group, lanes) - layout.zero) * steps[..., :1, :]
+    scales, subscales = stored_steps(panels)
+    steps = scales[..., None, :, :]
+    if subscales is not None:
+        steps = steps * subscales.reshape(*lead, -1, groups, layout.terms, lanes)
+    codes = stored_codes(panels)
+    levels = jnp.asarray(CODEBOOK, jnp.float32)[codes] if layout.codebook else codes.astype(jnp.float32)
+    values = (levels.reshape(*lead, -1, groups, layout.group, lanes) - layout.zero) * steps[..., :1, :]
     return (values + steps[..., 1:, :] if layout.minimum else values).reshape(*lead, -1, lanes)
 
 
-def _codes(layout: Layout, words: Array) -> Float[Array, "... blocks BLOCK lanes"]:
-    *lead, _, lanes = words.shape
+def stored_steps(panels: Panels) -> tuple[Float[Array, "... spans terms lanes"], Array | None]:
+    """The scales, and the subscales `[..., groups, terms, lanes]` if the layout has them."""
+    assert panels.scales is not None
+    shape = (*panels.codes.shape[:-2], -1, panels.layout.terms, panels.codes.shape[-1])
+    return _from_half(panels.scales).reshape(shape), None if panels.subscales is None else panels.subscales.reshape(
+        shape
+    )
+
+
+def stored_codes(panels: Panels) -> UInt32[Array, "... K lanes"]:
+    *lead, _, lanes = panels.codes.shape
+    words = panels.codes.reshape(*lead, -1, panels.layout.bits, lanes)
     codes, below = jnp.uint32(0), 0
-    for bits in layout.planes:
+    for bits in panels.layout.planes:
         shifts = jnp.arange(0, 8, bits, dtype=jnp.uint32)[:, None] + jnp.arange(0, 32, 8, dtype=jnp.uint32)
         plane = (words[..., below : below + bits, None, None, :] >> shifts[..., None]) & ((1 << bits) - 1)
-        codes |= plane.reshape(*lead, BLOCK, lanes) << below
+        codes |= plane.reshape(*lead, -1, lanes) << below
         below += bits
-    return jnp.asarray(CODEBOOK, jnp.float32)[codes] if layout.codebook else codes.astype(jnp.float32)
+    return codes
 
 
 def _from_half(bits: Array) -> Array:

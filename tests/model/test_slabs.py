@@ -1,0 +1,44 @@
+"""The device layouts, against the `gguf` package's dequantization."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from jitney.model.weights.layouts import LAYOUTS
+from jitney.model.weights.pack import pack
+from jitney.model.weights.slabs import common_layout, lay_out, values
+from support.tensors import random_tensor
+
+MIXTURES = ["Q4_K Q6_K Q4_K", "IQ4_XS Q5_K", "Q6_K Q8_0 Q4_1", "Q2_K Q3_K", "IQ4_NL IQ4_XS", "F16 Q4_0", "BF16 F16"]
+QUICK = ["BF16", "Q8_0", "IQ4_NL", "Q4_K Q6_K Q4_K"]
+
+
+@pytest.mark.parametrize(
+    "kinds", [pytest.param(k, marks=() if k in QUICK else pytest.mark.exhaustive) for k in [*LAYOUTS, *MIXTURES]]
+)
+def test_every_layer_keeps_its_exact_values_and_the_padding_is_zero(kinds):
+    columns = 512 if max(LAYOUTS[kind].span for kind in kinds.split()) == 256 else 288
+    tensors = [random_tensor(kind, (2, 21, columns), seed) for seed, kind in enumerate(kinds.split())]
+    (slabs,) = lay_out(pack(tensors), tile=(8, 256)).parts
+    expected = np.zeros((len(tensors), 2, 24, 512), np.float32)
+    expected[..., :21, :columns] = [tensor.dense() for tensor in tensors]
+    np.testing.assert_array_equal(jax.jit(values)(slabs), expected)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "bits"), [("Q8_0", 9), ("Q4_0", 5), ("Q4_K", 5), ("Q6_K", 7), ("IQ4_XS", 4.5), ("Q4_K Q6_K", 7.5)]
+)
+def test_bits_for_each_weight(kinds, bits):
+    shape = (16, 256)
+    packed = pack([random_tensor(kind, shape) for kind in kinds.split()])
+    arrays = jax.tree.leaves(jax.eval_shape(lay_out, packed))
+    assert sum(math.prod(array.shape[1:]) * 32 for array in arrays) == bits * math.prod(shape)
+
+
+def test_a_part_of_a_weight_takes_the_layout_of_the_whole():
+    tensor, coding = random_tensor("Q4_K", (16, 256)), common_layout([LAYOUTS["Q4_K"], LAYOUTS["Q6_K"]])
+    (slabs,) = lay_out(pack([tensor]), target=coding).parts
+    assert slabs.coding == coding
+    np.testing.assert_array_equal(jax.jit(values)(slabs)[0], tensor.dense())
