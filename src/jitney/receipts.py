@@ -93,8 +93,8 @@ def environment(session: Session) -> JsonObject:
 
 
 def batched_environment(session: Session, batch_size: int | None) -> JsonObject:
-    """Only on xla can the batch size change a bit."""
-    return environment(session) | {"batch_size": None if session.route.backend == "native" else batch_size}
+    """The batch size counts only where it can change a bit."""
+    return environment(session) | {"batch_size": None if session.shape_invariant else batch_size}
 
 
 class IdsDigest:

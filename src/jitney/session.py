@@ -189,18 +189,17 @@ class Session:
         """
         span, scorer = span_of(self._engine, sequence), self.scorer(top_logprobs)
         if on_logits is None:
-            return scorer.batch([span], 1)[0]
+            return scorer.score([span], 1)[0]
         return scorer.until_stopped(span, lambda index, logits: not says_stop(on_logits(index, logits)))
 
     def score_many(
         self, sequences: Iterable[str | Sequence[int] | Span], *, batch_size: int = 8, top_logprobs: int = 0
     ) -> list[Scores]:
-        """`score` for each, in batches of consecutive sequences. Context that spans share is computed once."""
+        """`score` for each, `batch_size` at a time. Context that spans share is computed once."""
         if isinstance(sequences, str):
             raise JitneyError("score_many takes a list of sequences, not one text")
-        spans, scorer = [span_of(self._engine, sequence) for sequence in sequences], self.scorer(top_logprobs)
-        rows = min(whole("batch_size", batch_size, 1, MOST_ROWS), bucket(len(spans)))
-        return [found for at in range(0, len(spans), rows) for found in scorer.batch(spans[at : at + rows], rows)]
+        spans = [span_of(self._engine, sequence) for sequence in sequences]
+        return self.scorer(top_logprobs).score(spans, whole("batch_size", batch_size, 1, MOST_ROWS))
 
     def scorer(self, top_logprobs: int = 0) -> Scorer:
         """The scoring verbs' own means, for callers that form their batches and want the timings."""

@@ -12,7 +12,7 @@ from jitney.engine.results import Route, Span
 from jitney.evaluation import protocols, statistics, trial
 from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
 from jitney.evaluation.protocols import Plan, Protocol, Window
-from jitney.evaluation.statistics import Figures, Interval
+from jitney.evaluation.statistics import Bounds, Figures
 from jitney.evaluation.trial import Trial
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
@@ -33,7 +33,7 @@ class Compared(Figures):
     size: int  # of its files, in bytes
     log_ratio: float  # ln(its perplexity / the base's)
     log_ratio_stderr: float | None  # paired by token
-    log_ratio_interval: Interval | None  # 95%, paired by window or document
+    log_ratio_interval: Bounds | None  # 95%, paired by window or document
     kl_mean: float
     kl_stderr: float | None
     kl_median: float

@@ -16,15 +16,14 @@ from tqdm import tqdm
 from jitney import receipts
 from jitney.engine.device.programs import bucket
 from jitney.engine.results import Scores, Span
+from jitney.engine.scoring.batching import automatic_batch_size
 from jitney.engine.settings import whole
 from jitney.model.errors import JitneyError
 from jitney.model.loading import load
 from jitney.model.model import Model
-from jitney.scoring.batching import automatic_batch_size, score_spans
 from jitney.scoring.rows import pair_span, prefix_token, rolling_windows, truncated
 from jitney.session import MOST_ROWS, Session
 
-BLOCK_BATCHES = 8  # between two steps of the progress bar
 # The harness passes cuda:0 when the user names no device.
 _DEVICES = {"cuda:0": "auto", "cuda": "gpu"}
 _SAMPLING = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "repeat_penalty"}
@@ -138,19 +137,16 @@ class JitneyLM(LM):
     def _scored(self, spans: Sequence[Span], name: str) -> list[Scores]:
         for span in spans:
             self._ids.add(span.tokens, span.first)
-        rows = self._rows(max((len(span.tokens) for span in spans), default=1), len(spans))
         order, found = sorted(range(len(spans)), key=lambda at: spans[at].tokens), dict[int, Scores]()
         with tqdm(total=len(spans), desc=name) as bar:
-            for start in range(0, len(order), rows * BLOCK_BATCHES):
-                block = order[start : start + rows * BLOCK_BATCHES]
-                found.update(
-                    zip(block, score_spans(self.session.scorer(), [spans[at] for at in block], rows), strict=True)
-                )
+            rows = self._rows(max((len(span.tokens) for span in spans), default=1), len(spans))
+            for block in self.session.scorer().blocks(order, lambda at: [spans[at]], rows):
+                found |= {at: scores for at, (scores,) in block}
                 bar.update(len(block))
         return [found[at] for at in range(len(spans))]
 
     def _rows(self, length: int, count: int) -> int:
-        fitting = self._batch_size or min(automatic_batch_size(self.session.scorer(), length), self._most_rows)
+        fitting = self._batch_size or min(automatic_batch_size(self.session.scorer().engine, length), self._most_rows)
         return min(fitting, bucket(count))
 
     def _settings(self, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,28 +1,22 @@
 """`jitney.perplexity`."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jitney import receipts
-from jitney.engine.device.programs import bucket
 from jitney.engine.results import Route
-from jitney.engine.scoring.scorer import Scorer
 from jitney.evaluation import protocols, trial
 from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
-from jitney.evaluation.protocols import Plan, Protocol
+from jitney.evaluation.protocols import Protocol
 from jitney.evaluation.statistics import Figures
 from jitney.evaluation.trial import Trial
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
 from jitney.receipts import JsonObject
-from jitney.scoring.batching import automatic_batch_size
 from jitney.scoring.run import OnProgress, ScoreTimings, checked_batch_size
 from jitney.session import Session
-
-BUSY_CPU_TOKENS = 512  # a window of this many gains nothing from company
 
 
 @dataclass(frozen=True)
@@ -67,29 +61,13 @@ def measure(
 ) -> Perplexity:
     batch_size = checked_batch_size(batch_size)
     plan = protocols.plan(protocol, run.model.tokenizer, corpus.texts)
-    rows = min(batch_size or _batch_size(run.scorer, plan), bucket(len(plan.windows)))
     by_window, done, total = {}, 0, plan.tokens
-    for window, logprobs in _scored(run.scorer, plan, rows):
-        by_window[window], done = logprobs, done + len(logprobs)
+    for block in run.scorer.blocks(plan.windows, lambda window: [window.span()], batch_size):
+        by_window |= {window: scores.token_logprobs for window, (scores,) in block}
+        done += sum(window.scored for window, _ in block)
         if progress:
             progress(done, total)
     found, own = run.outcome(plan, [np.concatenate([by_window[w] for w in passage]) for passage in plan.passages])
-    own["environment"] = receipts.batched_environment(run.session, rows)
+    own["environment"] = receipts.batched_environment(run.session, batch_size)
     receipt = trial.receipt("perplexity", corpus, protocol, plan) | own
     return Perplexity(**vars(found), timings=run.timings(), route=run.session.route, receipt=receipt)
-
-
-def _batch_size(scorer: Scorer, plan: Plan) -> int:
-    lengths = [len(window.ids) for window in plan.windows]
-    if scorer.engine.placement.is_host and np.median(lengths) >= BUSY_CPU_TOKENS:
-        return 1
-    return automatic_batch_size(scorer, max(lengths))
-
-
-def _scored(scorer: Scorer, plan: Plan, rows: int) -> Iterator[tuple[protocols.Window, np.ndarray]]:
-    """Longest first, so that a batch's windows end together and the cache grows only once."""
-    windows = sorted(plan.windows, key=lambda window: -len(window.ids))
-    for at in range(0, len(windows), rows):
-        chosen = windows[at : at + rows]
-        for window, scores in zip(chosen, scorer.batch([window.span() for window in chosen], rows), strict=True):
-            yield window, scores.token_logprobs

@@ -11,7 +11,7 @@ from jaxtyping import Float
 RESAMPLES = 2000
 SEED = 0
 
-Interval = tuple[float, float]
+Bounds = tuple[float, float]
 PerPassage = Sequence[Float[np.ndarray, "_N"]]  # a value for each scored token, in an array for each passage
 
 
@@ -21,7 +21,7 @@ class Figures:
 
     perplexity: float
     stderr: float | None  # as llama.cpp prints it, which takes the tokens to be independent
-    interval: Interval | None  # 95%, from resampling whole windows or documents
+    interval: Bounds | None  # 95%, from resampling whole windows or documents
     nll: float  # the sum, in nats
     tokens: int
     words: int
@@ -66,7 +66,7 @@ def standard_error(values: PerPassage) -> float | None:
     return math.sqrt(squares / (count - 1) / count)
 
 
-def bootstrap(values: PerPassage) -> Interval | None:
+def bootstrap(values: PerPassage) -> Bounds | None:
     """The 95% percentile interval of the mean over tokens. Passages are resampled whole, as their tokens correlate."""
     sums, counts = np.array([total([passage]) for passage in values]), np.array(list(map(len, values)))
     if len(values) < 2 or not np.isfinite(sums).all():

@@ -1,5 +1,6 @@
 """Turns input rows into output rows, a block at a time. Nothing here writes a file."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +10,10 @@ from jitney.data.records import Record
 from jitney.engine.results import Scores, Span
 from jitney.engine.settings import MOST_TOP_LOGPROBS, whole
 from jitney.model.errors import JitneyError
-from jitney.scoring.batching import automatic_batch_size, score_spans
 from jitney.scoring.rows import LONG, Encoded, RowEncoder, prefix_token, template_date
 from jitney.scoring.run import Run
 from jitney.session import Session
 
-# A block is what is sorted, and what a kill can lose. These are its most rows and tokens for each row of a batch.
-BLOCK_ROWS, BLOCK_TOKENS = 32, 1024
 RESULTS = ("id", "logprob", "n_tokens", "n_bytes", "is_greedy", "truncated", "error")
 TOKEN_RESULTS = ("token_logprobs", "token_ids", "offsets")
 
@@ -94,25 +92,18 @@ class RowScorer(Run):
     def blocks(
         self, records: Iterable[tuple[int, Record]], batch_size: int | None, done: int = 0
     ) -> Iterator[ScoredBlock]:
-        """Blocks start small, so that results and mistakes show early.
+        """The scorer's blocks. Without `keep_going`, the first bad row ends them."""
 
-        Where one ends depends only on its rows and on how many were `done` before, so a resumed job forms the same.
-        """
-        unit = batch_size or automatic_batch_size(self.scorer, 1)
-        rows: list[PreparedRow] = []
-        tokens = 0
-        for number, record in records:
-            row = self.prepare(number, record)
-            if row.error and not self.keep_going:
-                yield self._scored(rows, batch_size, row)
-                return
-            rows.append(row)
-            tokens += sum(len(span.tokens) for span in row.spans)
-            if len(rows) >= unit and (len(rows) >= min(done, unit * BLOCK_ROWS) or tokens >= unit * BLOCK_TOKENS):
-                yield self._scored(rows, batch_size)
-                rows, tokens, done = [], 0, done + len(rows)
-        if rows:
-            yield self._scored(rows, batch_size)
+        def rows() -> Iterator[PreparedRow]:
+            for row in itertools.starmap(self.prepare, records):
+                yield row
+                if row.error and not self.keep_going:
+                    return
+
+        for block in self.scorer.blocks(rows(), lambda row: row.spans, batch_size, done):
+            self.check_device()
+            bad = block.pop()[0] if block[-1][0].error and not self.keep_going else None
+            yield ScoredBlock([row for row, _ in block], list(itertools.starmap(self._output, block)), bad)
 
     def prepare(self, number: int, record: Record) -> PreparedRow:
         o, id_column = self.options, self.options.id_column or "id"
@@ -134,14 +125,6 @@ class RowScorer(Run):
             return PreparedRow(number, record, copied, self._encoder.encode(record))
         except JitneyError as error:
             return PreparedRow(number, record, copied, None, str(error))
-
-    def _scored(self, rows: list[PreparedRow], batch_size: int | None, bad: PreparedRow | None = None) -> ScoredBlock:
-        if self.session.route.backend != "native":
-            # A resumed job starts with an empty cache, and reusing a prefix would change the shapes and so the bits.
-            self.session.forget_prefix()
-        found = iter(score_spans(self.scorer, [span for row in rows for span in row.spans], batch_size))
-        self.check_device()
-        return ScoredBlock(rows, [self._output(row, [next(found) for _ in row.spans]) for row in rows], bad)
 
     def _output(self, row: PreparedRow, windows: list[Scores]) -> dict[str, Any]:
         if row.encoded is None:

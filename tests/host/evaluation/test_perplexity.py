@@ -107,13 +107,13 @@ def test_a_gzipped_text_is_that_text(tmp_path):
 
 
 def test_a_session_that_leaves_its_device_gives_no_result(monkeypatch):
-    route, batch = jitney.Session.route, Scorer.batch
+    route, batch = jitney.Session.route, Scorer.score
 
     def leaving(*arguments):
         monkeypatch.setattr(jitney.Session, "route", route)
         return batch(*arguments)
 
-    monkeypatch.setattr(Scorer, "batch", leaving)
+    monkeypatch.setattr(Scorer, "score", leaving)
     for verb in (partial(jitney.perplexity, text=TEXT), partial(jitney.score, rows=["a"] * 8)):
         monkeypatch.setattr(jitney.Session, "route", replace(session().route, device="gpu"))
         with pytest.raises(jitney.ComputeError, match="the session left gpu"):

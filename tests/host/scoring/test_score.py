@@ -14,11 +14,11 @@ import jitney
 from jitney import JitneyError, Session, Span
 from jitney.decode.scoring import teacher_force
 from jitney.engine.device.runner import Runner
+from jitney.engine.scoring import batching
 from jitney.engine.scoring import scorer as scorer_module
 from jitney.model.network import Network
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State
-from jitney.scoring import batching
 from support.backends import BACKENDS, make_ops, needs_native
 from support.data import TINY
 from support.scoring import mixed_rows, model
@@ -86,16 +86,16 @@ def test_a_rows_bits_depend_on_neither_order_nor_sharing(name):
 def test_a_shared_context_is_fed_once_even_when_its_rows_are_apart(name, monkeypatch):
     counts = fed_tokens(monkeypatch)
     spans = [Span([*TOKENS[start : start + 35], choice, 5], 35) for choice in range(4) for start in (0, 1, 2)]
-    batching.score_spans(Session(model(name)).scorer(), spans, 4)
+    Session(model(name)).scorer().score(spans, 4)
     assert sum(counts) <= 3 * 34 + 12 * 2
 
 
 def test_the_batch_size_fits_the_memory(monkeypatch):
     scorer, row_bytes = Session(model()).scorer(), 2 * 2 * 2 * 16 * 4 * 60_000
-    assert batching.automatic_batch_size(scorer, 60_000) >= 1
+    assert batching.automatic_batch_size(scorer.engine, 60_000) >= 1
     for spare_rows, expected in ((0, 1), (12, 2), (25, 4), (10_000, batching.CPU_ROWS)):
         monkeypatch.setattr(batching, "_host_bytes", lambda rows=spare_rows: rows * row_bytes)
-        assert batching.automatic_batch_size(scorer, 60_000) == expected
+        assert batching.automatic_batch_size(scorer.engine, 60_000) == expected
 
 
 def test_fields_are_copied_and_bad_rows_named():

@@ -2,10 +2,11 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from operator import itemgetter
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -18,10 +19,15 @@ from jitney.engine.device.engine import Engine
 from jitney.engine.device.programs import bucket
 from jitney.engine.device.runner import Interval, Runner
 from jitney.engine.results import Scores, Span
+from jitney.engine.scoring.batching import automatic_batch_size, batches
 from jitney.engine.scoring.spans import checked_span
 from jitney.model.errors import ComputeError
 from jitney.model.ops.base import Precision
 
+T = TypeVar("T")
+
+# A block is what is sorted, and what a kill can lose. These are its most rows and tokens for each row of a batch.
+BLOCK_ROWS, BLOCK_TOKENS = 32, 1024
 SCAN_CHUNKS = 4  # in one call, while that many are left; the last may be short
 MOST_LOGITS = 2**26  # on one device, in one chunk of a batch
 STRAGGLERS = 4  # once only one row in this many is left, long ones finish alone rather than among padding
@@ -48,7 +54,38 @@ class Scorer:
     compile_s: float = field(default=0.0, init=False)
     score_s: float = field(default=0.0, init=False)
 
-    def batch(self, spans: Sequence[Span], rows: int) -> list[Scores]:
+    def blocks(
+        self, rows: Iterable[T], spans_of: Callable[[T], Sequence[Span]], batch_size: int | None = None, done: int = 0
+    ) -> Iterator[list[tuple[T, list[Scores]]]]:
+        """Scores a stream of rows, in order. Blocks start small, so that results and mistakes show early.
+
+        Where one ends depends only on its rows and on how many were `done` before, so a resumed job forms the same.
+        """
+        unit, block, tokens = batch_size or automatic_batch_size(self.engine, 1), list[T](), 0
+        for row in rows:
+            block.append(row)
+            tokens += sum(len(span.tokens) for span in spans_of(row))
+            if len(block) >= unit and (len(block) >= min(done, unit * BLOCK_ROWS) or tokens >= unit * BLOCK_TOKENS):
+                yield self._block(block, spans_of, batch_size)
+                block, tokens, done = [], 0, done + len(block)
+        if block:
+            yield self._block(block, spans_of, batch_size)
+
+    def _block(
+        self, rows: list[T], spans_of: Callable[[T], Sequence[Span]], batch_size: int | None
+    ) -> list[tuple[T, list[Scores]]]:
+        if not self.engine.placement.ops(self.precision).shape_invariant:
+            self.engine.forget()  # a resumed job starts with an empty cache, and a reused prefix would change the bits
+        found = iter(self.score([span for row in rows for span in spans_of(row)], batch_size))
+        return [(row, [next(found) for _ in spans_of(row)]) for row in rows]
+
+    def score(self, spans: Sequence[Span], batch_size: int | None = None) -> list[Scores]:
+        found: dict[int, Scores] = {}
+        for chosen, rows in batches(self.engine, spans, batch_size):
+            found.update(zip(chosen, self._batch([spans[index] for index in chosen], rows), strict=True))
+        return [found[index] for index in range(len(spans))]
+
+    def _batch(self, spans: Sequence[Span], rows: int) -> list[Scores]:
         """Scores the spans, `rows` at a time: as one ends, the next takes its place. Context that neighbours share, or
         that the cache holds, is computed once.
 

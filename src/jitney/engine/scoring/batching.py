@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,8 +13,7 @@ from jitney.engine.cache.manager import CHECKPOINTS, common_prefix
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import MeshPlacement
 from jitney.engine.device.programs import bucket
-from jitney.engine.results import Scores, Span
-from jitney.engine.scoring.scorer import Scorer
+from jitney.engine.results import Span
 from jitney.model.state import PAGE
 
 CPU_ROWS, ACCELERATOR_ROWS = 16, 64  # the most that are chosen unasked, for each copy of the model
@@ -23,34 +22,27 @@ CACHE_SHARE = 1 / 5
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def automatic_batch_size(scorer: Scorer, length: int) -> int:
+def automatic_batch_size(engine: Engine, length: int) -> int:
     """How many spans of `length` tokens fit beside the weights.
 
     It depends on the memory that the device has, not on what is free just now, so a command repeats its shapes.
     """
-    engine, spec = scorer.engine, scorer.engine.network.state_spec
-    attention = sum(pool.layers * pool.kv_heads * (pool.key_size + pool.value_size) for pool in spec.pools) * (
-        length + PAGE
-    )
+    spec = engine.network.state_spec
+    attention = (length + PAGE) * sum(p.layers * p.kv_heads * (p.key_size + p.value_size) for p in spec.pools)
     recurrent = (1 + CHECKPOINTS) * sum(layers * math.prod(shape) for _, layers, shape in spec.recurrent)
     fitting = int(_spare_bytes(engine) * CACHE_SHARE) // (4 * (attention + recurrent))
     most = CPU_ROWS if engine.placement.device.platform == "cpu" else ACCELERATOR_ROWS
     return min(most * engine.placement.replicas, bucket(max(1, fitting) + 1) // 2)
 
 
-def score_spans(scorer: Scorer, spans: Sequence[Span], batch_size: int | None = None) -> list[Scores]:
-    """Scores a block of spans, and returns the results in the spans' order."""
-    found: dict[int, Scores] = {}
-
-    def size(family: list[int]) -> int:
-        return batch_size or fitting(bucket(_longest(spans, family)))
-
-    fitting = cache(partial(automatic_batch_size, scorer))
-    for rows, families in itertools.groupby(_families(spans), size):
+def batches(engine: Engine, spans: Sequence[Span], batch_size: int | None) -> Iterator[tuple[list[int], int]]:
+    """The indices of spans that are scored together, and in how many rows."""
+    fitting = cache(partial(automatic_batch_size, engine))
+    for rows, families in itertools.groupby(
+        _families(spans), lambda f: batch_size or fitting(bucket(_longest(spans, f)))
+    ):
         chosen = [index for family in families for index in family]
-        scores = scorer.batch([spans[index] for index in chosen], min(rows, bucket(len(chosen))))
-        found.update(zip(chosen, scores, strict=True))
-    return [found[index] for index in range(len(spans))]
+        yield chosen, min(rows, bucket(len(chosen)))
 
 
 def _families(spans: Sequence[Span]) -> list[list[int]]:
