@@ -27,7 +27,7 @@ def prefill(
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Carry:
+class _Decoding:
     state: State
     rows: Rows
     burst: Emitted
@@ -57,10 +57,10 @@ def decode(
     tokens or their pages are an error.
     """
 
-    def unfinished(carry: _Carry) -> Bool[Array, ""]:
+    def unfinished(carry: _Decoding) -> Bool[Array, ""]:
         return (carry.steps > 0) & ~carry.rows.done.all()
 
-    def step(carry: _Carry) -> _Carry:
+    def step(carry: _Decoding) -> _Decoding:
         rows, counts = carry.rows, (~carry.rows.done).astype(jnp.int32)
         live, positions = ~rows.done[:, None], rows.lengths[:, None]
         hidden, state = network.forward(ops, weights, rows.last(), carry.state, counts)
@@ -68,8 +68,8 @@ def decode(
         logprobs = distribution(ops, logits, rows.tokens, positions, rows.sampling, live, processors)
         tokens = draw(ops, logprobs, positions, rows.sampling, live)
         new = Emitted(counts, tokens, pick(logprobs, tokens), token_logprobs(ops, logits, tokens, live, top))
-        return _Carry(state, *extend(rows, carry.burst, new), carry.steps - 1)
+        return _Decoding(state, *extend(rows, carry.burst, new), carry.steps - 1)
 
-    start = _Carry(state, rows, Emitted.empty(len(rows.lengths), top), jnp.minimum(steps, BURST))
+    start = _Decoding(state, rows, Emitted.empty(len(rows.lengths), top), jnp.minimum(steps, BURST))
     end = jax.lax.while_loop(unfinished, step, start)
     return (end.rows, end.burst), end.state

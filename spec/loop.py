@@ -54,7 +54,7 @@ class Progress:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Carry:
+class _Speculating:
     state: State
     draft_state: State | None
     progress: Progress
@@ -117,13 +117,13 @@ def speculate(
             raise JitneyError(f"rolling back {width} drafts takes a recurrent state with ring={ring_for(width)}")
     verifier = verifier_named(verify)
 
-    def unfinished(carry: _Carry) -> Bool[Array, ""]:
+    def unfinished(carry: _Speculating) -> Bool[Array, ""]:
         going = (carry.rounds < rounds) & ~carry.progress.rows.done.all() & (carry.burst.counts.max() + width < BURST)
         if carry.draft_state is None:
             return going
         return going & ((carry.rounds == 0) | ~carry.progress.behind(carry.draft_state.lengths).any())
 
-    def step(carry: _Carry) -> _Carry:
+    def step(carry: _Speculating) -> _Speculating:
         rows, depths, noise = carry.progress.rows, carry.progress.depths.clip(0, width), verifier.draft_purpose
         request = Request(
             rows.tokens, rows.lengths, depths, width, network.vocab_size, ops, rows.sampling, processors, noise
@@ -139,7 +139,7 @@ def speculate(
         carry = _when(some, partial(judge, draft), carry)
         return _when(~some, partial(judge, Draft(draft.tokens[:, :0], draft.counts)), carry)
 
-    def judge(draft: Draft, carry: _Carry) -> _Carry:
+    def judge(draft: Draft, carry: _Speculating) -> _Speculating:
         progress, rows, fed = carry.progress, carry.progress.rows, draft.tokens.shape[1] + 1
         counts = jnp.where(rows.done, 0, draft.counts + 1)
         live, positions = live_mask(counts, fed), rows.lengths[:, None] + jnp.arange(fed, dtype=jnp.int32)
@@ -164,15 +164,19 @@ def speculate(
         state, draft_state = rollback(state, carry.state.lengths + emitted), carry.draft_state
         if draft_state is not None:
             draft_state = rollback(draft_state, jnp.minimum(draft_state.lengths, state.lengths))
-        return _Carry(state, draft_state, replace(progress, rows=longer, control=control), burst, carry.rounds + 1)
+        return _Speculating(
+            state, draft_state, replace(progress, rows=longer, control=control), burst, carry.rounds + 1
+        )
 
-    start = _Carry(state, draft_state, progress, Emitted.empty(len(state.lengths), top), jnp.int32(0))
+    start = _Speculating(state, draft_state, progress, Emitted.empty(len(state.lengths), top), jnp.int32(0))
     end = jax.lax.while_loop(unfinished, step, start)
     draft_lengths = None if end.draft_state is None else end.draft_state.lengths
     return (end.progress, end.burst, draft_lengths), end.state, end.draft_state
 
 
-def _when(condition: Bool[Array, ""], change: Callable[[_Carry], _Carry], carry: _Carry) -> _Carry:
+def _when(
+    condition: Bool[Array, ""], change: Callable[[_Speculating], _Speculating], carry: _Speculating
+) -> _Speculating:
     """A loop of one turn or none, because a `cond` would copy the cache."""
     return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, carry: change(carry), carry)
 

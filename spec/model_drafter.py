@@ -19,7 +19,7 @@ STRIDE = 2
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Carry:
+class _Drafting:
     state: State
     history: Int[Array, "B S"]  # with the drafts so far
     counts: Int[Array, "B"]
@@ -38,10 +38,10 @@ class ModelDrafter(Drafter):
             raise JitneyError("a draft model needs a state of its own")
         network, ops, rows = self.network, request.ops, len(request.lengths)
 
-        def unfinished(carry: _Carry) -> Bool[Array, ""]:
+        def unfinished(carry: _Drafting) -> Bool[Array, ""]:
             return (carry.counts < carry.depths).any()
 
-        def step(carry: _Carry) -> _Carry:
+        def step(carry: _Drafting) -> _Drafting:
             lengths = request.lengths + carry.counts
             unseen = jnp.where(carry.counts < carry.depths, lengths - carry.state.lengths, 0)
             fed, ready = jnp.minimum(unseen, STRIDE), (unseen > 0) & (unseen <= STRIDE)
@@ -53,7 +53,7 @@ class ModelDrafter(Drafter):
             logits = network.logits(ops, self.weights, last, ready[:, None])[:, 0]
             token, logprobs = request.sample(logits, carry.history, lengths, ready)
             drawn = (ready & (token >= 0)).astype(jnp.int32)
-            return _Carry(
+            return _Drafting(
                 state,
                 write_at(carry.history, token[:, None], lengths, drawn),
                 carry.counts + drawn,
@@ -62,7 +62,7 @@ class ModelDrafter(Drafter):
             )
 
         empty = jnp.zeros((rows, request.width, request.vocabulary), jnp.float32)
-        start = _Carry(state, request.tokens, jnp.zeros(rows, jnp.int32), request.depths, empty)
+        start = _Drafting(state, request.tokens, jnp.zeros(rows, jnp.int32), request.depths, empty)
         end = jax.lax.while_loop(unfinished, step, start)
         places = request.lengths[:, None] + jnp.arange(request.width)
         return Draft(jnp.take_along_axis(end.history, places, axis=1, mode="clip"), end.counts, end.logprobs), end.state

@@ -17,7 +17,6 @@ from jitney.engine.generation.batch import Batch
 from jitney.engine.generation.bursts import Bursts
 from jitney.engine.generation.interrupts import on_interrupt
 from jitney.engine.generation.job import Job, Prompt, encode_prompt
-from jitney.engine.generation.speculation import SpeculativeBursts
 from jitney.engine.generation.speculator import speculator_of
 from jitney.engine.generation.stream import Stream
 from jitney.engine.results import Route, Scores, Span, Turn
@@ -172,9 +171,8 @@ class Session:
             # Bursts, timeouts and fresh seeds are each process's own, so the processes would fall out of step.
             raise JitneyError("a mesh across several processes can score, but not generate")
         self._latest = self._generating
-        common = self._engine, whole("rows", rows, 1, MOST_ROWS), checked_processors(processors)
-        bursts = SpeculativeBursts(*common, self._speculator) if self._speculator else Bursts(*common)
-        return Batch(self._engine, self._generating, rows, bursts)
+        bursts = Bursts(self._engine, whole("rows", rows, 1, MOST_ROWS), checked_processors(processors))
+        return Batch(self._engine, self._generating, bursts, self._speculator)
 
     def score(
         self,

@@ -177,7 +177,7 @@ def test_seeds_repeat_whatever_the_bursts(monkeypatch):
 )
 @pytest.mark.parametrize(("step_s", "watched", "unwatched"), [(0.05, 1, 4), (0.0125, 4, 8), (0.05 / 12, 12, 12)])
 def test_bursts_are_long_only_when_nobody_is_waiting(monkeypatch, watcher, step_s, watched, unwatched):
-    session, decode, counts = session_of(), bursts.Bursts._decode, []
+    session, decode, counts = session_of(), bursts.Bursts.decode, []
     session._engine.step_s = Mock(get=lambda *_: step_s, __setitem__=Mock())
 
     def counted(*arguments):
@@ -185,7 +185,7 @@ def test_bursts_are_long_only_when_nobody_is_waiting(monkeypatch, watcher, step_
         counts.append(int(burst.counts[0]))
         return burst
 
-    monkeypatch.setattr(bursts.Bursts, "_decode", counted)
+    monkeypatch.setattr(bursts.Bursts, "decode", counted)
     if watcher is None:
         list(session.stream(PROMPT, max_tokens=25, **FREE))
     else:

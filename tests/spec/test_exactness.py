@@ -59,7 +59,7 @@ def test_coupled_batches_equal_plain(settings, spec):
 def test_rejection_gives_one_text_at_any_burst_size_alone_or_batched(monkeypatch):
     found, spec, options = [], "yield_rounds=6,min_yield=2,gate_reprobe=4", {**LONG, **SAMPLED, "max_tokens": 60}
     for rounds in (1, 3, 50):
-        monkeypatch.setattr(Bursts, "_steps", lambda *_, rounds=rounds: np.int32(rounds))
+        monkeypatch.setattr(Bursts, "steps", lambda *_, rounds=rounds: np.int32(rounds))
         session = Session(tiny(), draft=blurred(tiny()), spec=spec)
         batched = session.generate_many(PROMPTS, batch_size=4, **options)
         alone = [

@@ -62,7 +62,7 @@ def test_a_low_acceptance_rate_stops_speculation_and_says_so(answer):
 def clocked(monkeypatch):
     """Makes sessions in whose time a plain burst of eight steps takes 1, and a speculative one takes `cost`."""
     run = Runner.run
-    monkeypatch.setattr(Bursts, "_steps", lambda *_: np.int32(8))
+    monkeypatch.setattr(Bursts, "steps", lambda *_: np.int32(8))
 
     def make(cost, spec="", **options):
         session, times = Session(tiny(), draft=tiny(), spec=f"gate_reprobe=4,{spec}", **options), []
@@ -141,7 +141,7 @@ def test_the_precisions_share_one_copy_of_the_draft():
 
 
 def test_a_turn_goes_on_unchanged_when_the_caches_are_dropped(monkeypatch):
-    monkeypatch.setattr(Bursts, "_steps", lambda *_: np.int32(3))
+    monkeypatch.setattr(Bursts, "steps", lambda *_: np.int32(3))
     session, options = Session(tiny(), draft=blurred(tiny())), {"temperature": 1, "seed": 1, **LONG}
     expected = session.generate(PROMPT, **options)
     turn = session.generate(PROMPT, on_token=lambda _: session.set_weights(tiny().weights), **options)
@@ -163,7 +163,7 @@ def test_a_turn_moves_to_the_cpu_with_its_draft(monkeypatch, answer):
         return run(runner, program, *arguments, **options)
 
     monkeypatch.setattr(placement, "preferred_device", lambda: jax.local_devices()[1])
-    monkeypatch.setattr(Bursts, "_steps", lambda *_: np.int32(3))
+    monkeypatch.setattr(Bursts, "steps", lambda *_: np.int32(3))
     monkeypatch.setattr(Runner, "run", failing)
     quick = property(lambda self: {} if self.is_host else UNOPTIMIZED)
     monkeypatch.setattr(placement.Placement, "compiler_options", quick)

@@ -13,7 +13,7 @@ import typer
 from jitney import files
 from jitney.cli import INTERRUPTED, options, output, turns
 from jitney.cli.groups import with_groups
-from jitney.cli.turn_options import Prompting, Sampling, Serving
+from jitney.cli.turn_options import Prompting, SamplingOptions, Serving
 from jitney.model.errors import JitneyError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def chat(
     model: options.ModelName,
     *,
     prompting: Prompting,
-    sampling: Sampling,
+    sampling: SamplingOptions,
     serving: Serving,
     json: Annotated[bool, typer.Option("--json", help="Print every turn at the end, as one JSON object.")] = False,
     always: Annotated[bool, typer.Option("--chat", hidden=True)] = True,

@@ -8,7 +8,7 @@ import typer
 from jitney.cli import INTERRUPTED, options, output, turns
 from jitney.cli.generate_many import Many, generate_many
 from jitney.cli.groups import with_groups
-from jitney.cli.turn_options import Prompting, Sampling, Serving
+from jitney.cli.turn_options import Prompting, SamplingOptions, Serving
 from jitney.model.errors import JitneyError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def generate(
     prompting: Prompting,
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, through the chat template.")] = False,
     parse_special: options.ParseSpecial = False,
-    sampling: Sampling,
+    sampling: SamplingOptions,
     many: Many,
     serving: Serving,
     json: options.Json = False,

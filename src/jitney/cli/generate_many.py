@@ -14,7 +14,7 @@ from typer import Option
 from jitney import files
 from jitney.cli import INTERRUPTED, output, turns
 from jitney.cli.prompt_rows import PromptRow, read_prompts
-from jitney.cli.turn_options import Prompting, Sampling, Serving
+from jitney.cli.turn_options import Prompting, SamplingOptions, Serving
 from jitney.model.errors import JitneyError
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def generate_many(
     model: str,
     many: Many,
     prompting: Prompting,
-    sampling: Sampling,
+    sampling: SamplingOptions,
     serving: Serving,
     chat: bool,
     parse_special: bool,

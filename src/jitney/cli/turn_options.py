@@ -41,7 +41,7 @@ class Prompting:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingOptions:
     """None stands for the command's default."""
 
     max_tokens: Annotated[

@@ -12,6 +12,7 @@ from jitney.engine.device.runner import Runner
 from jitney.engine.generation.bursts import Bursts, Running, tokens_of
 from jitney.engine.generation.interrupts import on_interrupt
 from jitney.engine.generation.job import Job, OnToken, Prompt, encode_prompt
+from jitney.engine.generation.speculator import Speculator
 from jitney.engine.settings import Settings
 from jitney.model.ops.base import Precision
 
@@ -19,8 +20,8 @@ from jitney.model.ops.base import Precision
 class Batch:
     """Jobs that decode together, joining and leaving between bursts. One thread calls `step`; any may submit."""
 
-    def __init__(self, engine: Engine, precision: Precision, rows: int, bursts: Bursts) -> None:
-        self._engine, self._precision, self._rows, self._bursts = engine, precision, rows, bursts
+    def __init__(self, engine: Engine, precision: Precision, bursts: Bursts, speculator: Speculator | None) -> None:
+        self._engine, self._precision, self._bursts, self._speculator = engine, precision, bursts, speculator
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, tuple[Runner, CachedSequence]] = {}
 
@@ -74,9 +75,12 @@ class Batch:
 
         def compile_all(runner: Runner) -> None:
             self._admit(runner)
-            if sequences := self._sequences():
-                runner.compile_prefill(next(iter(sequences.values())))
-                self._bursts.compile(runner, sequences)
+            if running := self._sequences():
+                runner.compile_prefill(next(iter(running.values())))
+                if self._speculator:
+                    self._speculator.compile(self._bursts, runner, running)
+                else:
+                    self._bursts.compile(runner, running)
 
         self._retire()
         self._engine.step(self._precision, compile_all)
@@ -100,27 +104,31 @@ class Batch:
                 ended.append(self._waiting[index])
                 del self._waiting[index]
         for job in ended:
-            self._bursts.release(job)
+            if self._speculator:
+                self._speculator.release(job)
             job.conclude(self._engine.route(self._precision), self._engine.load_s)
         return ended
 
     def _advance(self, runner: Runner) -> tuple[list[Job], Emitted | None]:
         compiled = runner.programs.compile_s
         self._admit(runner)
-        sequences, burst = self._sequences(), None
-        if unfilled := [sequence for sequence in sequences.values() if sequence.unfilled]:
-            self._prefill(runner, unfilled)
-        elif sequences:
-            burst = self._bursts.run(runner, sequences)
-        for job in sequences:
+        running, burst = self._sequences(), None
+        if unfilled := {job: sequence for job, sequence in running.items() if sequence.unfilled}:
+            self._bursts.prefill(runner, unfilled, "prefill")
+            self._engine.batched_prefills += 1
+        elif running and self._speculator:
+            burst = self._speculator.run(self._bursts, runner, running)
+        elif running:
+            burst = self._bursts.decode(runner, running)
+        for job in running:
             job.note_time(compile_s=runner.programs.compile_s - compiled)
-        return list(sequences), burst
+        return list(running), burst
 
     def _admit(self, runner: Runner) -> None:
         for job, (_, sequence) in self._running.items():
             if sequence.lost:
                 self._open(runner, job)
-        while self._waiting and len(self._running) < self._rows and not self._waiting[0].poll():
+        while self._waiting and len(self._running) < self._bursts.rows and not self._waiting[0].poll():
             job = self._waiting[0]
             # Waiting for another row's prefill lets samples of one prompt share its pages.
             if self._running and runner.cache.awaits(job.prompt.tokens[:-1]):
@@ -131,21 +139,10 @@ class Batch:
             self._waiting.popleft()
 
     def _open(self, runner: Runner, job: Job) -> None:
-        sequence = runner.cache.open(job.tokens[:-1], job.limit - 1, mark=job.prompt.history, keep=self._rows)
+        sequence = runner.cache.open(job.tokens[:-1], job.limit - 1, mark=job.prompt.history, keep=self._bursts.rows)
         self._running[job] = runner, sequence
         job.reused = min(len(sequence.tokens), len(job.prompt.tokens))
         self._engine.witness("generate", job.prompt.tokens)
-
-    def _prefill(self, runner: Runner, sequences: list[CachedSequence]) -> None:
-        before = sum(sequence.unfilled for sequence in sequences)
-        fed, interval = runner.prefill(sequences)
-        self._engine.batched_prefills += 1
-        for job, (_, sequence) in self._running.items():
-            if sequence in fed:
-                job.note_prefill(interval)
-        if self._engine.trace:
-            tokens = before - sum(sequence.unfilled for sequence in sequences)
-            self._engine.trace.add("prefill", interval.start, interval.end, rows=len(fed), tokens=tokens)
 
     def _sequences(self) -> Running:
         return {job: sequence for job, (_, sequence) in self._running.items()}

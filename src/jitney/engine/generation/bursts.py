@@ -30,53 +30,56 @@ Running = dict[Job, CachedSequence]  # the running jobs, in the order of their r
 
 
 class Bursts:
-    """How a batch decodes its prefilled jobs. This is plain decoding, and speculation overrides the three verbs."""
+    """Runs a batch's jobs as the `rows` rows of compiled programs, and notes what became of them."""
 
     def __init__(self, engine: Engine, rows: int, processors: tuple[Processor, ...]) -> None:
-        self._engine, self._rows, self._processors = engine, rows, processors
+        self._engine, self.rows, self._processors = engine, rows, processors
 
-    def compile(self, runner: Runner, sequences: Running) -> None:
-        inputs = self._rows_of(runner, sequences), np.int32(1)
-        runner.compile(decode, list(sequences.values()), self._rows, *inputs, **self._options(sequences))
+    def compile(self, runner: Runner, running: Running) -> None:
+        inputs = self.rows_of(runner, running), np.int32(1)
+        runner.compile(decode, list(running.values()), self.rows, *inputs, **self.options(running))
 
-    def run(self, runner: Runner, sequences: Running) -> Emitted | None:
-        """One burst, or None after a step that only prepared for one."""
-        return self._decode(runner, sequences)
+    def prefill(self, runner: Runner, running: Running, event: str) -> None:
+        """Feeds the first few jobs a chunk each. `event` is its name in the trace."""
+        before = sum(sequence.unfilled for sequence in running.values())
+        fed, interval = runner.prefill(list(running.values()))
+        for job in list(running)[: len(fed)]:
+            job.note_prefill(interval)
+        if self._engine.trace:
+            tokens = before - sum(sequence.unfilled for sequence in running.values())
+            self._engine.trace.add(event, interval.start, interval.end, rows=len(fed), tokens=tokens)
 
-    def release(self, job: Job) -> None:
-        """Hears that a job has ended, before its turn is put together."""
-
-    def _decode(self, runner: Runner, sequences: Running) -> Emitted:
-        inputs = self._rows_of(runner, sequences), self._steps(runner, decode, sequences)
+    def decode(self, runner: Runner, running: Running) -> Emitted:
+        inputs = self.rows_of(runner, running), self.steps(runner, decode, running)
         (rows, burst), interval = runner.run(
-            decode, list(sequences.values()), self._rows, *inputs, **self._options(sequences)
+            decode, list(running.values()), self.rows, *inputs, **self.options(running)
         )
-        self._commit(runner, decode, sequences, rows, burst, interval, int(burst.counts.max()))
+        self.commit(runner, decode, running, rows, burst, interval, int(burst.counts.max()))
         return burst
 
-    def _rows_of(self, runner: Runner, sequences: Running) -> Rows:
-        return rows_of(list(sequences), self._rows, runner.cache.width(list(sequences.values())) * PAGE + 1)
+    def rows_of(self, runner: Runner, running: Running) -> Rows:
+        return rows_of(list(running), self.rows, runner.cache.width(list(running.values())) * PAGE + 1)
 
-    def _steps(self, runner: Runner, loop: Any, sequences: Running) -> np.int32:
+    def steps(self, runner: Runner, loop: Any, running: Running) -> np.int32:
         # A turn's first token comes by itself, as soon as it can.
-        if not all(job.generated for job in sequences):
+        if not all(job.generated for job in running):
             return np.int32(1)
         # Rows join between bursts, which decides the shapes. Where shapes change bits, the clock must have no say.
-        if self._rows > 1 and not runner.ops.shape_invariant:
+        if self.rows > 1 and not runner.ops.shape_invariant:
             return np.int32(UNTIMED_STEPS)
-        steps = BURST_S / self._engine.step_s.get((loop, len(sequences)), np.inf)  # one step, until one is timed
-        if not any(job.watched for job in sequences):
+        steps = BURST_S / self._engine.step_s.get((loop, len(running)), np.inf)  # one step, until one is timed
+        if not any(job.watched for job in running):
             steps = max(steps, min(UNWATCHED * steps, SAMPLE_ROUNDS))
         return np.int32(min(max(1, round(steps)), BURST))
 
-    def _options(self, sequences: Running) -> dict[str, Any]:
-        return {"processors": self._processors, "top": top_of(list(sequences), self._engine.network.vocab_size)}
+    def options(self, running: Running) -> dict[str, Any]:
+        return {"processors": self._processors, "top": top_of(list(running), self._engine.network.vocab_size)}
 
-    def _commit(
+    def commit(
         self,
         runner: Runner,
         loop: Any,
-        sequences: Running,
+        running: Running,
         rows: Rows,
         burst: Emitted,
         interval: Interval,
@@ -84,12 +87,12 @@ class Bursts:
         **details: int,
     ) -> None:
         check_finite(burst)
-        for row, (job, sequence) in enumerate(sequences.items()):
+        for row, (job, sequence) in enumerate(running.items()):
             runner.cache.extend(sequence, rows.tokens[row, len(sequence.tokens) : rows.lengths[row] - 1].tolist())
             job.note_time(decode_s=interval.seconds)
-        self._engine.step_s[loop, len(sequences)] = interval.seconds / steps
+        self._engine.step_s[loop, len(running)] = interval.seconds / steps
         if self._engine.trace:
-            details |= {"rows": len(sequences), "tokens": int(burst.counts.sum())}
+            details |= {"rows": len(running), "tokens": int(burst.counts.sum())}
             self._engine.trace.add("decode", interval.start, interval.end, **details)
 
 

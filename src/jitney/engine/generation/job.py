@@ -113,6 +113,8 @@ class Job:
                 self._trace.add("callback", start, time.perf_counter())
 
     def note_prefill(self, interval: Interval) -> None:
+        if self.generated:  # a draft model that catches up, or a replay
+            return self.note_time(decode_s=interval.seconds)
         t = self.timings
         started = interval.start if t.prefill_started is None else t.prefill_started
         self.timings = replace(
