@@ -14,25 +14,32 @@ void attend(Call& call) {
   const auto live = call.input<ffi::PRED>({kAny, kAny});
   const int64_t rows = live.shape[0], tokens = live.shape[1];
   const auto queries = call.input<ffi::F32>({rows, tokens, kAny, kAny});
-  const int64_t heads = queries.shape[2], size = queries.shape[3];
-  const auto keys = call.input<ffi::F32>({rows, tokens, kAny, size});
-  const int64_t groups = keys.shape[2];
-  require(groups > 0 && heads % groups == 0, "the query heads do not divide among the key-value heads");
-  const auto values = call.input<ffi::F32>({rows, tokens, groups, size});
-  const auto table = call.input<ffi::S32>({rows, kAny});
-  const auto lengths = call.input<ffi::S32>({rows});
-  const int64_t layer = call.input<ffi::S32>({})[0], window = call.input<ffi::S32>({})[0];
-  const auto out = call.output<ffi::F32>({rows, tokens, heads, size});
+  const int64_t heads = queries.shape[2], key_size = queries.shape[3];
+  const auto out = call.output<ffi::F32>({rows, tokens, heads, kAny});
+  const int64_t value_size = out.shape[3];
 
   // The pools are the last two inputs, and these outputs are the same memory.
   const ffi::AnyBuffer key_buffer = call.any_output();
-  const bool half = key_buffer.element_type() == ffi::F16;
-  const auto key_pool = checked<char>(key_buffer, half ? ffi::F16 : ffi::F32, {kAny, groups, kAny, kPage, size});
-  const int64_t layers = key_pool.shape[0], pages = key_pool.shape[2], width = table.shape[1];
-  const auto value_pool = checked<char>(call.any_output(), key_buffer.element_type(), {layers, groups, pages, kPage, size});
-  require(layer >= 0 && layer < layers, "the layer is out of range");
+  const ffi::DataType type = key_buffer.element_type() == ffi::F16 ? ffi::F16 : ffi::F32;
+  const auto key_pool = checked<char>(key_buffer, type, {kAny, kAny, kAny, kPage, key_size});
+  const int64_t layers = key_pool.shape[0], groups = key_pool.shape[1], pages = key_pool.shape[2];
+  const auto value_pool = checked<char>(call.any_output(), type, {layers, groups, pages, kPage, kAny});
+  const bool latent = value_pool.shape[4] == 0;
+  require(latent ? value_size > 0 && value_size <= key_size : value_size == value_pool.shape[4],
+          "the size of the values does not match the pool");
+  require(groups > 0 && heads % groups == 0, "the query heads do not divide among the key-value heads");
 
-  const int64_t shared = heads / groups;
+  const float* keys = call.optional<ffi::F32>({rows, tokens, groups, key_size}).data;
+  const float* values = call.optional<ffi::F32>({rows, tokens, groups, value_size}).data;
+  require((values != nullptr) == (keys && !latent), "values come with keys, and only for a pool that holds them");
+  const auto table = call.input<ffi::S32>({rows, kAny});
+  const auto lengths = call.input<ffi::S32>({rows});
+  const int64_t layer = call.input<ffi::S32>({})[0], window = call.input<ffi::S32>({})[0], width = table.shape[1];
+  const float* sinks = call.optional<ffi::F32>({heads}).data;
+  require(layer >= 0 && layer < layers, "the layer is out of range");
+  auto first_seen = [&](int64_t position) { return window > 0 ? std::max<int64_t>(0, position - window + 1) : 0; };
+
+  const int64_t shared = heads / groups, each = heads * value_size;
   std::vector<int64_t> counts(rows);
   std::vector<Item> items;
   int64_t written = 0, work = 0;
@@ -41,42 +48,46 @@ void attend(Call& call) {
     while (wanted < tokens && live[row * tokens + wanted]) ++wanted;
     require(!wanted || lengths[row] >= 0, "a length is negative");
     const int64_t count = counts[row] = std::clamp<int64_t>(width * kPage - lengths[row], 0, wanted);
-    for (int64_t page = 0; count && page * kPage < lengths[row] + count; ++page)
+    const int64_t first = first_seen(lengths[row]);
+    for (int64_t page = first / kPage; count && page * kPage < lengths[row] + count; ++page)
       require(table[row * width + page] >= 0 && table[row * width + page] < pages, "a page is outside the pool");
-    float* results = out.data + row * tokens * heads * size;
-    std::fill(results + count * heads * size, results + wanted * heads * size, NAN);
-    std::fill(results + wanted * heads * size, results + tokens * heads * size, 0.0f);
+    float* results = out.data + row * tokens * each;
+    std::fill(results + count * each, results + wanted * each, NAN);
+    std::fill(results + wanted * each, results + tokens * each, 0.0f);
     for (int64_t head = 0; head < groups; ++head)
       for (int64_t begin = 0; begin < count * shared; begin += kQueryRows)
         items.push_back({row, head, begin, std::min(begin + kQueryRows, count * shared)});
-    written += count * groups * size * kPage;
-    work += count * heads * size * (lengths[row] + count);
+    written += count * groups * key_size * kPage;
+    work += count * heads * key_size * (lengths[row] + count - first);
   }
 
-  const Attention& attention = call.kernels().attention[half];
+  const Attention& attention = call.kernels().attention[type == ffi::F16];
   auto head_of = [&](int64_t row, int64_t head) {
-    const int64_t offset = (layer * groups + head) * pages * kPage * size * (half ? 2 : 4);
-    return Head{key_pool.data + offset, value_pool.data + offset, &table[row * width], size};
+    const int64_t offset = (layer * groups + head) * pages * kPage * (type == ffi::F16 ? 2 : 4);
+    return Head{key_pool.data + offset * key_size, latent ? nullptr : value_pool.data + offset * value_size,
+                &table[row * width], key_size, value_size};
   };
-  parallel_for(threads_for(call.threads(), written), rows * groups, [&](int64_t item) {
+  parallel_for(threads_for(call.threads(), written), keys ? rows * groups : 0, [&](int64_t item) {
     const int64_t row = item / groups, head = item % groups;
     for (int64_t token = 0; token < counts[row]; ++token) {
-      const int64_t at = ((row * tokens + token) * groups + head) * size;
-      attention.write(head_of(row, head), lengths[row] + token, &keys[at], &values[at]);
+      const int64_t at = (row * tokens + token) * groups + head;
+      const float* value = latent ? nullptr : values + at * value_size;
+      attention.write(head_of(row, head), lengths[row] + token, keys + at * key_size, value);
     }
   });
-  const float scale = call.real("scale");
+  const float scale = call.real("scale"), cap = call.real("cap");
   parallel_for(threads_for(call.threads(), work), items.size(), [&](int64_t index) {
     const Item& item = items[index];
     Queries tile{};
-    tile.scale = scale;
+    tile.scale = scale, tile.cap = cap;
     for (int64_t pair = item.begin; pair < item.end; ++pair, ++tile.rows) {
-      const int64_t token = pair / shared, position = lengths[item.row] + token;
-      const int64_t at = ((item.row * tokens + token) * heads + item.head * shared + pair % shared) * size;
-      tile.in[tile.rows] = &queries[at];
-      tile.out[tile.rows] = &out[at];
-      tile.first[tile.rows] = window > 0 ? std::max<int64_t>(0, position - window + 1) : 0;
+      const int64_t token = pair / shared, head = item.head * shared + pair % shared;
+      const int64_t at = (item.row * tokens + token) * heads + head, position = lengths[item.row] + token;
+      tile.in[tile.rows] = &queries[at * key_size];
+      tile.out[tile.rows] = &out[at * value_size];
+      tile.first[tile.rows] = first_seen(position);
       tile.last[tile.rows] = position;
+      tile.sinks[tile.rows] = sinks ? sinks[head] : -INFINITY;
     }
     attention.read(head_of(item.row, item.head), tile);
   });

@@ -57,6 +57,11 @@ class Call {
   T attribute(const char* name) const { return present(attributes_.get<T>(name)); }
   int64_t integer(const char* name) const { return attribute<int64_t>(name); }
   float real(const char* name) const { return attribute<float>(name); }
+  Activation activation() const {
+    const int64_t index = integer("activation");
+    require(index >= kIdentity && index <= kRelu, "the activation is unknown");
+    return static_cast<Activation>(index);
+  }
 
   ffi::AnyBuffer any_input() { return present(inputs_.get<ffi::AnyBuffer>(next_input_++)); }
   ffi::AnyBuffer any_output() { return *present(outputs_.get<ffi::AnyBuffer>(next_output_++)); }

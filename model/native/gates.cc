@@ -1,4 +1,4 @@
-// Routing to experts and mixing their results, DeltaNet's decay, and soft-capping.
+// Routing to experts and mixing their results, DeltaNet's decay, activations, and soft-capping.
 //
 // Scalar functions are computed in double precision, so that the rounded result does not depend on the C library.
 #include <cmath>
@@ -64,6 +64,17 @@ void decay(Call& call) {
   });
 }
 
+void activate(Call& call) {
+  const auto live = call.input<ffi::PRED>({kAny, kAny});
+  const auto x = call.input<ffi::F32>({live.shape[0], live.shape[1], kAny});
+  const int64_t size = x.shape[2];
+  const auto out = call.output<ffi::F32>({live.shape[0], live.shape[1], size});
+  const Activation activation = call.activation();
+  call.for_tokens(live, out, [&](int64_t token) {
+    call.kernels().activate(x.data + token * size, size, activation, out.data + token * size);
+  });
+}
+
 void soft_cap(Call& call) {
   const auto live = call.input<ffi::PRED>({kAny, kAny});
   const auto x = call.input<ffi::F32>({live.shape[0], live.shape[1], kAny});
@@ -81,4 +92,5 @@ void soft_cap(Call& call) {
 JITNEY_OPERATION(route);
 JITNEY_OPERATION(mix);
 JITNEY_OPERATION(decay);
+JITNEY_OPERATION(activate);
 JITNEY_OPERATION(soft_cap);

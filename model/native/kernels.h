@@ -16,11 +16,11 @@ constexpr int kTilePanels = 2;
 constexpr int kTileRows = 132;
 constexpr int kQueryRows = 6;
 
-enum Activation { kIdentity, kSilu, kGeluTanh, kGelu, kSigmoid };
+enum Activation { kIdentity, kSilu, kGeluTanh, kGelu, kSigmoid, kRelu };
 
-// out = activation(product + bias) * times + plus, for the pointers that are not null.
+// out = activation(product + the tile's bias) * times + plus, for the pointers that are not null.
 struct Epilogue {
-  const float *bias, *times, *plus;
+  const float *times, *plus;
   Activation activation;
   float* out;
 };
@@ -28,6 +28,7 @@ struct Epilogue {
 // Up to kTileRows prepared rows against kTilePanels panels.
 struct Tile {
   const Matrix* weight;
+  const float* bias;
   int64_t panel;
   const void* prepared;
   int rows;
@@ -42,11 +43,12 @@ struct Matmul {
   void (*multiply)(const Tile&);
 };
 
-// One row's pages for one layer and key-value head. A key page is [size, kPage]; a value page is [kPage, size].
+// One row's pages for one layer and key-value head. A key page is [key_size, kPage]; a value page is
+// [kPage, value_size]. Where `values` is null, the values are the first channels of the keys.
 struct Head {
   void *keys, *values;
   const int32_t* table;
-  int64_t size;
+  int64_t key_size, value_size;
 };
 
 struct Queries {
@@ -54,7 +56,8 @@ struct Queries {
   const float* in[kQueryRows];
   float* out[kQueryRows];
   int64_t first[kQueryRows], last[kQueryRows];  // the positions that each sees; neither decreases with the row
-  float scale;
+  float sinks[kQueryRows];                      // -inf for none
+  float scale, cap;                             // a cap of 0 is none
 };
 
 struct Attention {
@@ -75,8 +78,9 @@ struct Kernels {
                float* out);
   void (*rotate)(const float* x, int64_t n, const float* rotation, int64_t pairs, bool interleaved, float* out);
   void (*mix)(const float* outputs, const float* shares, int64_t chosen, int64_t n, const float* plus, float* out);
-  void (*convolve)(const Convolution&, const Ring&, int64_t begin, int64_t end);  // a range of channels
+  void (*convolve)(const Convolution&, const Ring&, Activation, int64_t begin, int64_t end);  // some channels
   void (*delta_rule)(const DeltaHead&, const Ring&);
+  void (*activate)(const float* x, int64_t n, Activation, float* out);
   void (*soft_cap)(const float* x, int64_t n, float cap, float* out);
   int64_t (*argmax)(const float* x, int64_t n);  // -1 if there is a NaN
   double (*weigh)(const float* logits, int64_t n, const Weighing&, float* masses);  // returns their sum

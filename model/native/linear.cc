@@ -57,6 +57,7 @@ Experts read_weight(Call& call) {
 // Rows `begin` to `begin + rows` of the sorted targets, which share a matrix.
 struct Group {
   Matrix weight;
+  const float* bias;
   int64_t begin;
   int rows;
 };
@@ -66,13 +67,12 @@ void linear(Call& call) {
   const auto out = call.output<ffi::F32>({live.shape[0], live.shape[1], kAny, call.integer("n")});
   const int64_t chosen = out.shape[2], n = out.shape[3];
   const auto x = call.input<ffi::F32>({live.shape[0], live.shape[1], kAny, call.integer("k")});
-  const int64_t inputs = x.shape[2], k = x.shape[3], activation = call.integer("activation");
+  const int64_t inputs = x.shape[2], k = x.shape[3];
   require(inputs == 1 || inputs == chosen, "the input does not match the chosen experts");
-  require(activation >= kIdentity && activation <= kSigmoid, "the activation is unknown");
-  const Epilogue epilogue{call.optional<ffi::F32>({n}).data,
+  const float* biases = call.optional<ffi::F32>({call.integer("experts"), n}).data;
+  const Epilogue epilogue{call.optional<ffi::F32>({live.shape[0], live.shape[1], chosen, n}).data,
                           call.optional<ffi::F32>({live.shape[0], live.shape[1], chosen, n}).data,
-                          call.optional<ffi::F32>({live.shape[0], live.shape[1], chosen, n}).data,
-                          static_cast<Activation>(activation), out.data};
+                          call.activation(), out.data};
   const int32_t* choice = call.optional<ffi::S32>({live.shape[0], live.shape[1], chosen}).data;
   const Experts experts = read_weight(call);
   const Matmul& matmul = call.kernels().matmul[experts.first.layout][call.integer("fast") != 0];
@@ -93,8 +93,9 @@ void linear(Call& call) {
   std::vector<Group> groups;
   for (int64_t begin = 0, end = 0; begin < count; begin += groups.back().rows) {
     while (end < count && expert_of(targets[end]) == expert_of(targets[begin])) ++end;
-    const int64_t tiles = (end - begin + most - 1) / most;
-    groups.push_back({experts[expert_of(targets[begin])], begin, static_cast<int>((end - begin + tiles - 1) / tiles)});
+    const int64_t expert = expert_of(targets[begin]), tiles = (end - begin + most - 1) / most;
+    const int rows = (end - begin + tiles - 1) / tiles;
+    groups.push_back({experts[expert], biases ? biases + expert * n : nullptr, begin, rows});
   }
 
   char* prepared = static_cast<char*>(scratch(Scratch::kOperation, count * row_bytes));
@@ -107,8 +108,8 @@ void linear(Call& call) {
   const int64_t columns = (experts.first.panels + kTilePanels - 1) / kTilePanels;
   parallel_for(threads_for(call.threads(), count * n * k / 8), groups.size() * columns, [&](int64_t item) {
     const Group& group = groups[item / columns];
-    matmul.multiply({&group.weight, item % columns * kTilePanels, prepared + group.begin * row_bytes, group.rows,
-                     &targets[group.begin], &epilogue});
+    matmul.multiply({&group.weight, group.bias, item % columns * kTilePanels, prepared + group.begin * row_bytes,
+                     group.rows, &targets[group.begin], &epilogue});
   });
 }
 

@@ -42,13 +42,14 @@ void convolve(Call& call) {
   const auto states = call.output<ffi::F32>({kAny, kAny, kAny, taps - 1, channels});
   const std::vector<Ring> rings = read_rings(call, live, states, (taps - 1) * channels, out);
 
+  const Activation activation = call.activation();
   constexpr int64_t kStrip = 256;
   const int64_t strips = (channels + kStrip - 1) / kStrip;
   parallel_for(threads_for(call.threads(), out.size * taps), rows * strips, [&](int64_t item) {
     const int64_t row = item / strips, begin = item % strips * kStrip, at = row * tokens * channels;
     if (!rings[row].count) return;
     const Convolution convolution{&x[at], filters.data, &out[at], channels, taps};
-    call.kernels().convolve(convolution, rings[row], begin, std::min(begin + kStrip, channels));
+    call.kernels().convolve(convolution, rings[row], activation, begin, std::min(begin + kStrip, channels));
   });
 }
 

@@ -77,7 +77,7 @@ class NativeOps(Ops):
             [floats(*live.shape, math.prod(shape[2:-1]), shape[-1])],
             live,
             _heads(x),
-            bias,
+            None if bias is None else bias.reshape(-1, shape[-1]),
             *(None if term is None else _heads(jnp.broadcast_to(term, shape)) for term in (times, plus)),
             experts,
             *buffers,

@@ -4,9 +4,8 @@
 // depend on which others share its tile.
 #pragma once
 
-#include "../kernels.h"
 #include "../pool.h"
-#include "simd.h"
+#include "gates.h"
 
 namespace jitney::JITNEY_ISA {
 
@@ -18,36 +17,40 @@ INLINE void narrow(float* to, Floats x, int64_t count) { store_some(to, x, count
 INLINE void narrow(uint16_t* to, Floats x, int64_t count) { store_some(to, to_halves(x), count); }
 
 template <typename T>
-INLINE T* page_of(void* pool, const Head& head, uint64_t position) {
-  return static_cast<T*>(pool) + head.table[position / kPage] * head.size * kPage;
+INLINE T* key_of(const Head& head, uint64_t position) {
+  return static_cast<T*>(head.keys) + head.table[position / kPage] * head.key_size * kPage + position % kPage;
+}
+
+template <typename T>
+INLINE T* value_page(const Head& head, uint64_t position) {
+  return static_cast<T*>(head.values) + head.table[position / kPage] * head.value_size * kPage;
 }
 
 template <typename T>
 void write_position(const Head& head, int64_t position, const float* key, const float* value) {
-  T* keys = page_of<T>(head.keys, head, position) + position % kPage;
-  T* values = page_of<T>(head.values, head, position) + position % kPage * head.size;
-  for (int64_t c = 0; c < head.size; c += kLanes) {
-    const int64_t count = least(kLanes, head.size - c);
-    narrow(values + c, load_some(value + c, count), count);
+  T* keys = key_of<T>(head, position);
+  for (int64_t c = 0; c < head.key_size; c += kLanes) {
+    const int64_t count = least(kLanes, head.key_size - c);
     T column[kLanes];
     narrow(column, load_some(key + c, count), kLanes);
     for (int64_t lane = 0; lane < count; ++lane) keys[(c + lane) * kPage] = column[lane];
   }
+  if (!head.values) return;
+  T* values = value_page<T>(head, position) + position % kPage * head.value_size;
+  for (int64_t c = 0; c < head.value_size; c += kLanes)
+    narrow(values + c, load_some(value + c, head.value_size - c), head.value_size - c);
 }
 
 // The scores of the positions from `begin`, a vector's start, to `last`; each query's are `stride` apart.
 template <typename T, int kRows>
 INLINE void score(const Head& head, const Queries& q, int64_t begin, int64_t last, float* scores, int64_t stride) {
-  auto keys_at = [&](int64_t position) {
-    position = least(position, last - last % kLanes);
-    return page_of<T>(head.keys, head, position) + position % kPage;
-  };
+  auto keys_at = [&](int64_t position) { return key_of<T>(head, least(position, last - last % kLanes)); };
   for (int64_t position = begin; position <= last; position += kSpan * kLanes) {
     const T *keys[kSpan], *next[kSpan];
     UNROLL for (int v = 0; v < kSpan; ++v)
       keys[v] = keys_at(position + v * kLanes), next[v] = keys_at(position + v * kLanes + 4 * kPage);
     Floats sums[kRows][kSpan] = {};
-    for (int64_t c = 0; c < head.size; ++c) {
+    for (int64_t c = 0; c < head.key_size; ++c) {
       Floats column[kSpan];
       UNROLL for (int v = 0; v < kSpan; ++v) {
         if (kRows < kQueryRows) prefetch(next[v], c * kPage * sizeof(T));
@@ -62,19 +65,20 @@ INLINE void score(const Head& head, const Queries& q, int64_t begin, int64_t las
   }
 }
 
-// Turns the scores from `first` to `last` into unnormalized shares and the rest into zeros. Returns their sum.
-inline float exponentiate(float* scores, int64_t first, int64_t last, int64_t count) {
+// Turns the scores from `first` to `last` into unnormalized shares and the rest into zeros. Returns their sum,
+// with the sink's share.
+inline float exponentiate(float* scores, int64_t first, int64_t last, int64_t count, float sink) {
   for (int64_t i = 0; i < first; ++i) scores[i] = -INFINITY;
   for (int64_t i = last + 1; i < count; ++i) scores[i] = -INFINITY;
   Floats tops = splat(-INFINITY), totals{};
   for (int64_t i = 0; i < count; i += kLanes) tops = max(tops, load<Floats>(scores + i));
-  const float top = largest(tops);
+  const float best = largest(tops), top = sink > best ? sink : best;
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats shares = exp(load<Floats>(scores + i) - top);
     store(scores + i, shares);
     totals += shares;
   }
-  return sum(totals);
+  return sink == -INFINITY ? sum(totals) : sum(totals) + exp(splat(sink - top))[0];
 }
 
 // Channels `c` onward of the results: kVectors whole vectors of them, or what is left if kVectors is 0.
@@ -85,10 +89,10 @@ INLINE void mix(const Head& head, const Queries& q, int64_t c, int64_t begin, co
   const int64_t last = q.last[kRows - 1];
   Floats sums[kRows][kCount] = {};
   for (int64_t position = q.first[0]; position <= last;) {
-    const int64_t offset = position % kPage * head.size + c, end = least(last, position | (kPage - 1));
-    const T* values = page_of<T>(head.values, head, position) + offset;
-    const T* next = page_of<T>(head.values, head, least(position + 2 * kPage, last)) + offset;
-    for (; position <= end; ++position, values += head.size, next += head.size) {
+    const int64_t offset = position % kPage * head.value_size + c, end = least(last, position | (kPage - 1));
+    const T* values = value_page<T>(head, position) + offset;
+    const T* next = value_page<T>(head, least(position + 2 * kPage, last)) + offset;
+    for (; position <= end; ++position, values += head.value_size, next += head.value_size) {
       Floats value[kCount];
       if constexpr (kVectors) {
         UNROLL for (int v = 0; v < kCount; ++v) {
@@ -97,7 +101,7 @@ INLINE void mix(const Head& head, const Queries& q, int64_t c, int64_t begin, co
         }
       } else {
         T rest[kLanes] = {};
-        memcpy(rest, values, (head.size - c) * sizeof(T));
+        memcpy(rest, values, (head.value_size - c) * sizeof(T));
         value[0] = widen(rest);
       }
       UNROLL for (int row = 0; row < kRows; ++row)
@@ -107,7 +111,36 @@ INLINE void mix(const Head& head, const Queries& q, int64_t c, int64_t begin, co
   }
   UNROLL for (int row = 0; row < kRows; ++row)
     UNROLL for (int v = 0; v < kCount; ++v)
-      store_some(q.out[row] + c + v * kLanes, sums[row][v] / totals[row], kVectors ? kLanes : head.size - c);
+      store_some(q.out[row] + c + v * kLanes, sums[row][v] / totals[row], kVectors ? kLanes : head.value_size - c);
+}
+
+// Latent attention's `mix`. A page of keys has a position in each lane, so the lanes are summed last.
+template <typename T, int kRows>
+INLINE void mix_keys(const Head& head, const Queries& q, int64_t begin, const float* shares, int64_t stride,
+                     const float* totals) {
+  const int64_t last = q.last[kRows - 1];
+  for (int64_t c = 0; c < head.value_size; c += kSpan) {
+    int64_t offsets[kSpan];
+    UNROLL for (int v = 0; v < kSpan; ++v) offsets[v] = least(c + v, head.value_size - 1) * kPage;
+    Floats sums[kRows][kSpan] = {};
+    for (int64_t position = begin; position <= last; position += kLanes) {
+      const T* keys = key_of<T>(head, position);
+      Floats values[kSpan];
+      UNROLL for (int v = 0; v < kSpan; ++v) values[v] = widen(keys + offsets[v]);
+      if (position == begin || position + kLanes > last) {
+        // Stale slots may hold anything, and 0 times NaN is NaN.
+        const Ints lanes = lane_numbers();
+        const Ints held = (lanes >= int32_t(q.first[0] - position)) & (lanes <= int32_t(last - position));
+        UNROLL for (int v = 0; v < kSpan; ++v) values[v] = (Floats)((Ints)values[v] & held);
+      }
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const Floats share = load<Floats>(shares + row * stride + position - begin);
+        UNROLL for (int v = 0; v < kSpan; ++v) sums[row][v] = fma(values[v], share, sums[row][v]);
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row)
+      UNROLL for (int v = 0; v < kSpan; ++v) q.out[row][offsets[v] / kPage] = sum(sums[row][v]) / totals[row];
+  }
 }
 
 template <typename T, int kRows>
@@ -117,12 +150,17 @@ void read_rows(const Head head, const Queries q) {
   float* scores = static_cast<float*>(scratch(Scratch::kItem, kRows * stride * sizeof(float)));
   score<T, kRows>(head, q, begin, last, scores, stride);
   float totals[kRows];
-  for (int row = 0; row < kRows; ++row)
-    totals[row] = exponentiate(scores + row * stride, q.first[row] - begin, q.last[row] - begin, count);
+  for (int row = 0; row < kRows; ++row) {
+    float* own = scores + row * stride;
+    if (q.cap) soft_cap(own, count, q.cap, own);
+    totals[row] = exponentiate(own, q.first[row] - begin, q.last[row] - begin, count, q.sinks[row]);
+  }
+  if (!head.values) return mix_keys<T, kRows>(head, q, begin, scores, stride, totals);
   int64_t c = 0;
-  for (; c + kSpan * kLanes <= head.size; c += kSpan * kLanes) mix<T, kRows, kSpan>(head, q, c, begin, scores, stride, totals);
-  for (; c + kLanes <= head.size; c += kLanes) mix<T, kRows, 1>(head, q, c, begin, scores, stride, totals);
-  if (c < head.size) mix<T, kRows, 0>(head, q, c, begin, scores, stride, totals);
+  for (; c + kSpan * kLanes <= head.value_size; c += kSpan * kLanes)
+    mix<T, kRows, kSpan>(head, q, c, begin, scores, stride, totals);
+  for (; c + kLanes <= head.value_size; c += kLanes) mix<T, kRows, 1>(head, q, c, begin, scores, stride, totals);
+  if (c < head.value_size) mix<T, kRows, 0>(head, q, c, begin, scores, stride, totals);
 }
 
 template <typename T>

@@ -1,9 +1,27 @@
-// The weighted sum of a token's experts, and soft-capping.
+// Activations, the weighted sum of a token's experts, and soft-capping.
 #pragma once
 
+#include "../kernels.h"
 #include "simd.h"
 
 namespace jitney::JITNEY_ISA {
+
+INLINE Floats activated(Floats x, Activation activation) {
+  switch (activation) {
+    case kSilu: return x * sigmoid(x);
+    case kGeluTanh: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));  // 1 + tanh(u) = 2 sigmoid(2u)
+    case kSigmoid: return sigmoid(x);
+    case kRelu: return x < 0.0f ? Floats{} : x;
+    case kGelu:
+      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * erfcf(x[lane] * -0.7071067812f);
+      return x;
+    default: return x;
+  }
+}
+
+inline void activate(const float* x, int64_t n, Activation activation, float* out) {
+  for (int64_t i = 0; i < n; i += kLanes) store_some(out + i, activated(load_some(x + i, n - i), activation), n - i);
+}
 
 inline void mix(const float* outputs, const float* shares, int64_t chosen, int64_t n, const float* plus, float* out) {
   for (int64_t i = 0; i < n; i += kLanes) {

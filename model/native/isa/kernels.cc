@@ -36,6 +36,7 @@ Kernels table() {
   k.mix = mix;
   k.convolve = convolve;
   k.delta_rule = delta_rule;
+  k.activate = activate;
   k.soft_cap = soft_cap;
   k.argmax = argmax;
   k.weigh = weigh;

@@ -1,8 +1,7 @@
 // The short convolution and the gated delta rule. Both go token by token, with a channel in each lane.
 #pragma once
 
-#include "../recurrent.h"
-#include "simd.h"
+#include "gates.h"
 
 namespace jitney::JITNEY_ISA {
 
@@ -10,7 +9,7 @@ INLINE float* entry_after(const Ring& ring, int64_t new_tokens) {
   return ring.entries + (ring.length + new_tokens) % ring.size * ring.stride;
 }
 
-inline void convolve(const Convolution& c, const Ring& ring, int64_t begin, int64_t end) {
+inline void convolve(const Convolution& c, const Ring& ring, Activation activation, int64_t begin, int64_t end) {
   const int64_t last = c.taps - 1;
   for (int64_t at = begin; at < end; at += kLanes) {
     const int64_t lanes = least(kLanes, end - at);
@@ -27,7 +26,7 @@ inline void convolve(const Convolution& c, const Ring& ring, int64_t begin, int6
       window[last] = load_some(c.x + token * c.channels + at, lanes);
       Floats total{};
       for (int64_t tap = 0; tap < c.taps; ++tap) total = fma(window[tap], load<Floats>(transposed[tap]), total);
-      store_some(c.out + token * c.channels + at, total * sigmoid(total), lanes);
+      store_some(c.out + token * c.channels + at, activated(total, activation), lanes);
       for (int64_t tap = 0; tap < last; ++tap) window[tap] = window[tap + 1];
       if (!ring.keeps_each && token + 1 < ring.count) continue;
       float* kept = entry_after(ring, token + 1) + at;

@@ -1,6 +1,7 @@
 // What the float and integer matmuls share: a tile's strips, its running sums and the way out.
 #pragma once
 
+#include "gates.h"
 #include "weights.h"
 
 namespace jitney::JITNEY_ISA {
@@ -8,18 +9,6 @@ namespace jitney::JITNEY_ISA {
 constexpr int kStrips = kTilePanels * kPanel / kLanes;
 constexpr int64_t kLine = 64;
 constexpr int64_t kPrefetchBytes = 4096;
-
-INLINE Floats activate(Floats x, Activation activation) {
-  switch (activation) {
-    case kSilu: return x * sigmoid(x);
-    case kGeluTanh: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));  // 1 + tanh(u) = 2 sigmoid(2u)
-    case kSigmoid: return sigmoid(x);
-    case kGelu:
-      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * erfcf(x[lane] * -0.7071067812f);
-      return x;
-    default: return x;
-  }
-}
 
 struct TileSums {
   Floats sums[kTileRows][kStrips];
@@ -47,11 +36,12 @@ struct TileSums {
 
   void finish(const Tile& tile) const {
     const Epilogue e = *tile.epilogue;
+    const float* bias = tile.bias;
     const int64_t n = tile.weight->n;
     for (int row = 0; row < tile.rows; ++row) {
       for (int64_t s = 0, column = tile.panel * kPanel; s < kStrips && column < n; ++s, column += kLanes) {
         const int64_t at = tile.targets[row] * n + column, count = n - column;
-        Floats y = activate(e.bias ? sums[row][s] + load_some(e.bias + column, count) : sums[row][s], e.activation);
+        Floats y = activated(bias ? sums[row][s] + load_some(bias + column, count) : sums[row][s], e.activation);
         if (e.times) y *= load_some(e.times + at, count);
         if (e.plus) y += load_some(e.plus + at, count);
         store_some(e.out + at, y, count);

@@ -79,6 +79,53 @@ def test_attention_ignores_the_chunking(name, precision):
         np.testing.assert_array_equal(results[0], results[2])
 
 
+def read_twice(ops, qkv, options, schedule):
+    """One row's results, from the layer that writes and from one that only reads, and the keys that are then held.
+
+    The table's entries for the pages before the window are out of range.
+    """
+    (_, _, groups, size), window = qkv[1].shape, 21
+    pool = PoolSpec("pool", 2, groups, size, 0 if qkv[2] is None else qkv[2].shape[-1])
+    state = State.empty(StateSpec((pool,)), 1, 64, ops.cache_dtype)
+    state = replace(state, cache=jax.tree.map(lambda pool: np.full_like(pool, np.nan), state.cache))
+    attend = partial(ops.attend, place=Place("pool", 1), scale=0.3, window=window, **options)
+
+    @jax.jit
+    def run(state, q, k, v, counts):
+        first, state = attend(q, k, v, state, live=live_mask(counts, 24))
+        second, state = attend(q, None, None, state, live=live_mask(counts, 24))
+        return first, second, ops.cached_keys(state, Place("pool", 1)), state.advanced(counts)
+
+    results, pages = [], np.array([[2, 0, 3, 1]], np.int32)
+    for count in schedule:
+        length = int(state.lengths[0])
+        state = replace(state, table=np.where(np.arange(4) < (length - window + 1) // 16, 2**30, pages))
+        chunk = jax.tree.map(lambda x, length=length: np.roll(x, -length, axis=1)[:, :24], qkv)
+        *both, keys, state = run(state, *chunk, np.array([count], np.int32))
+        results.append(np.stack(both)[:, 0, :count])
+    return *np.concatenate(results, axis=1), np.asarray(keys)[0]
+
+
+@pytest.mark.parametrize("name", IMPLEMENTATIONS)
+@pytest.mark.parametrize(("latent", "precision"), [(False, "exact"), (True, "exact"), (True, "fast")])
+def test_caps_sinks_latent_values_and_shared_keys(name, latent, precision):
+    ops, groups, sinks = make_ops(name, precision), 1 if latent else 2, 2 * normal(14, seed=3)
+    q, k, v = normal(1, 60, 14, 41), normal(1, 60, groups, 41, seed=1), normal(1, 60, groups, 27, seed=2)
+    given, options = ([q, k, None], {"value_size": 27}) if latent else ([q, k, v], {"cap": 2.0, "sinks": sinks})
+    first, second, held = read_twice(ops, given, options, [24, 1, 17, 18])
+
+    k, v = (x[0].astype(ops.cache_dtype).astype(np.float64) for x in (k, k[..., :27] if latent else v))
+    np.testing.assert_array_equal(held[16:60], k[16:])
+    scores, ages = np.einsum("thc,shc->hts", q[0], k.repeat(14 // groups, 1)) * 0.3, np.c_[:60] - np.r_[:60]
+    masses = np.exp(scores if latent else 2 * np.tanh(scores / 2)) * ((ages >= 0) & (ages < 21))
+    shares = masses / (masses.sum(-1, keepdims=True) + (0 if latent else np.exp(sinks)[:, None, None]))
+    np.testing.assert_allclose(first, np.einsum("hts,shc->thc", shares, v.repeat(14 // groups, 1)), atol=1e-5)
+    np.testing.assert_allclose(second, first, atol=1e-6)
+    if ops.shape_invariant:
+        np.testing.assert_array_equal(second, first)
+        np.testing.assert_array_equal(read_twice(ops, given, options, [1] * 37 + [23])[0], first)
+
+
 @pytest.mark.parametrize("name", IMPLEMENTATIONS[:2])
 def test_padding_and_overflow_leave_earlier_slots_alone(name):
     ops, qkv = make_ops(name), sequences(6, 40)

@@ -1,12 +1,15 @@
 """Matmul and embedding lookup, against float64 on the `gguf` package's dequantization."""
 
 from dataclasses import replace
+from functools import partial
+from typing import get_args
 
 import jax
 import numpy as np
 import pytest
 from scipy import special
 
+from jitney.model.ops.base import Activation
 from jitney.model.weights.layouts import LAYOUTS
 from jitney.model.weights.pack import pack
 from support.backends import IMPLEMENTATIONS, INSTRUCTION_SETS, make_ops, needs_native
@@ -96,6 +99,7 @@ def test_bias_activation_and_residual(name):
         "identity": lambda y: y,
         "silu": lambda y: y * special.expit(y),
         "sigmoid": special.expit,
+        "relu": lambda y: np.maximum(y, 0),
         "gelu": lambda y: y * special.ndtr(y),
         "gelu_tanh": lambda y: y * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) / 2,
     }
@@ -110,16 +114,31 @@ def test_bias_activation_and_residual(name):
         np.testing.assert_allclose(found[activation], expected, rtol=2e-6, atol=2e-6)
 
 
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_what_is_fused_has_the_bits_of_what_is_not(name):
+    ops, x, w, other = make_ops(name), normal(2, 3, 8), normal(21, 8), normal(2, 3, 21, seed=1)
+    linear = partial(ops.linear, weight=w, live=everything(x), bias=normal(21))
+
+    @jax.jit
+    def pairs(x, other):
+        y = linear(x)
+        activated = [(linear(x, activation=a), ops.activate(y, a, everything(x))) for a in get_args(Activation)]
+        return [*activated, (linear(x, times=other), y * other), (linear(x, plus=other), y + other)]
+
+    for fused, apart in pairs(x, other):
+        np.testing.assert_array_equal(fused, apart)
+
+
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize("inputs", [(2, 9, 64), (2, 9, 3, 64), (1, 1, 64)])
 def test_chosen_experts_of_layers_stored_in_different_types(name, inputs):
     tensors = [random_tensor(kind, (5, 20, 64), seed) for seed, kind in enumerate(["Q4_0", "Q8_0", "Q4_0"])]
-    x, packed = normal(*inputs), pack(tensors)
+    x, packed, bias = normal(*inputs), pack(tensors), normal(5, 20)
     experts = np.random.default_rng(0).integers(0, 5, (*inputs[:2], 3), np.int32)
-    run = jax.jit(lambda w, layer: make_ops(name).linear(x, w.at(layer), everything(x), experts=experts))
+    run = jax.jit(lambda w, layer: make_ops(name).linear(x, w.at(layer), everything(x), bias=bias, experts=experts))
     for layer, tensor in enumerate(tensors):
         expected = np.einsum("btck,btcnk->btcn", x if x.ndim == 4 else x[:, :, None], tensor.dense()[experts])
-        np.testing.assert_allclose(run(packed, layer), expected, atol=2e-6 * np.abs(expected).max())
+        np.testing.assert_allclose(run(packed, layer), expected + bias[experts], atol=2e-6 * np.abs(expected).max())
 
 
 @needs_native

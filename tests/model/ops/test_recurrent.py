@@ -106,3 +106,11 @@ def test_native_checks_its_indices(slots, lengths, layer, message):
     inputs = jax.tree.map(lambda x: np.stack([x[:2], x[:2]]), SEQUENCE)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(step(make_ops("native"), inputs, state, np.array([2, 2], np.int32), layer))
+
+
+@pytest.mark.parametrize("name", IMPLEMENTATIONS)
+def test_a_convolution_without_an_activation(name):
+    x, state, live = SEQUENCE[0][None, :5], State.empty(SPEC, 1, 16), np.ones((1, 5), bool)
+    convolve = partial(make_ops(name).convolve, ring=Place("conv", 0), live=live, activation="identity")
+    plain = np.stack([np.convolve(x[0, :, c], FILTERS[c, ::-1])[:5] for c in range(CHANNELS)], axis=1)
+    np.testing.assert_allclose(jax.jit(convolve)(x, FILTERS, state)[0][0], plain, atol=2e-6)
