@@ -1,47 +1,48 @@
 """The one place where a user's text file becomes text, and the check of a place to write."""
 
 import codecs
-import gzip
 import io
 import os
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
 
+from jitney.data.readers import BOM
+from jitney.data.storage import PIECE, Place, locate, opened
+from jitney.data.storage import STANDARD as STDIN
 from jitney.model.errors import JitneyError
 
-STDIN = "-"
-BOM = "\ufeff"
 
-
-@contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
-    """A file's bytes, unpacked if its name ends in `.gz`."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield cast(BinaryIO, file)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise JitneyError(f"cannot read {path}: {error}") from error
-
-
-def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+def read_text(path: Place, encoding: str = "utf-8") -> str:
     """A file, or standard input for `-`, without its byte order mark. Line ends become "\\n"."""
     return read_exactly(path, encoding).removeprefix(BOM).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_exactly(path: str | Path, encoding: str = "utf-8") -> str:
+def read_exactly(path: Place, encoding: str = "utf-8") -> str:
     """Every character of a file, or of standard input for `-`."""
-    with nullcontext(sys.stdin.buffer) if str(path) == STDIN else opened(Path(path)) as file:
-        data, name = file.read(), name_of(path)
-    with _decoding(name, encoding):
-        text = data.decode(encoding)
-    # UTF-16 without a byte order mark is valid UTF-8, with a NUL beside each letter.
-    if "\0" in text[:4] and codecs.lookup(encoding).name == "utf-8":
-        raise JitneyError(f"{name} begins with NUL bytes: if it is text, name its --encoding, such as utf-16-le")
-    return text
+    return "".join(text_pieces(path, encoding))
+
+
+def text_pieces(path: Place, encoding: str = "utf-8") -> Iterator[str]:
+    """The characters of `read_exactly`, a piece at a time."""
+    file, offset, data = locate(path), 0, b" "
+    with _decoding(file.label, encoding):
+        data.decode(encoding, "ignore")  # the incremental decoders include ones that give no text, such as hex
+        decoder = codecs.getincrementaldecoder(encoding)()
+    with opened(file) as stream:
+        while data:
+            data = stream.read(PIECE)
+            with _decoding(file.label, encoding, offset - len(decoder.getstate()[0])):
+                text = decoder.decode(data, final=not data)
+            # UTF-16 without a byte order mark is valid UTF-8, with a NUL beside each letter.
+            if not offset and "\0" in text[:4] and codecs.lookup(encoding).name == "utf-8":
+                raise JitneyError(
+                    f"{file} begins with NUL bytes: if it is text, name its --encoding, such as utf-16-le"
+                )
+            offset += len(data)
+            if text:
+                yield text
 
 
 def stdin_lines(encoding: str = "utf-8") -> Iterator[str]:
@@ -71,7 +72,7 @@ def name_of(path: str | Path) -> str:
 
 
 @contextmanager
-def _decoding(name: str, encoding: str) -> Iterator[None]:
+def _decoding(name: str, encoding: str, offset: int = 0) -> Iterator[None]:
     try:
         yield
     except LookupError as error:
@@ -79,7 +80,7 @@ def _decoding(name: str, encoding: str) -> Iterator[None]:
     except UnicodeError as error:
         cause = str(error)
         if isinstance(error, UnicodeDecodeError):
-            cause = f"byte 0x{error.object[error.start]:02x} at offset {error.start} cannot be decoded"
+            cause = f"byte 0x{error.object[error.start]:02x} at offset {offset + error.start} cannot be decoded"
         raise JitneyError(
             f"{name} is not {encoding} text: {cause}. If it is text, name its --encoding, such as cp1252 or utf-16."
         ) from error

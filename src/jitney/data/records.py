@@ -3,9 +3,12 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from math import isnan
 from typing import Any
 
 from jitney.model.errors import JitneyError
+
+_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -16,32 +19,50 @@ class Record:
     fields: Mapping[str, Any]
     problem: str | None = None
     unit: str = "line"
+    file: str | None = None
 
     @property
     def place(self) -> str:
         return f"{self.unit} {self.line}"
 
+    def refusal(self, cause: object) -> JitneyError:
+        return JitneyError(f"{self.file}, {self.place}: {cause}" if self.file else f"{self.place}: {cause}")
+
     def listed(self) -> str:
         return ", ".join(map(repr, self.fields)) or "none"
 
-    def name(self, wanted: str) -> str | None:
-        """The row's own spelling of a field's name, which may differ in case."""
-        if wanted in self.fields:
-            return wanted
-        folded = wanted.casefold()
-        return next((name for name in self.fields if str(name).casefold() == folded), None)
+    def has(self, name: str) -> bool:
+        return _field(self.fields, name) is not _ABSENT
 
-    def get(self, wanted: str) -> Any:
-        name = self.name(wanted)
-        return None if name is None else self.fields[name]
+    def get(self, name: str) -> Any:
+        """The case of a name does not matter, and `meta.body` is the field `body` of the field `meta`."""
+        value = _field(self.fields, name)
+        return None if value is _ABSENT else value
+
+    def holds(self, name: str) -> bool:
+        """Whether the field has a value. A table that mixes forms of row has nulls, NaN or empty cells in others."""
+        value = self.get(name)
+        if isinstance(value, float):
+            return not isnan(value)
+        return bool(value) if isinstance(value, str) else value is not None
+
+    def text(self, name: str) -> str:
+        """The text in a field, or a refusal that names the file and the line."""
+        try:
+            if self.problem:
+                raise JitneyError(self.problem)
+            if not self.has(name):
+                raise JitneyError(
+                    f"the row has no field {name!r}; it has {self.listed()}, and --text-column names another"
+                )
+            return as_text(name, self.get(name))
+        except JitneyError as error:
+            raise self.refusal(error) from error
 
     def filled(self, names: Iterable[str]) -> list[str]:
-        """Those of `names` that have a value, or else the first that is there at all.
-
-        A table that mixes forms of row has nulls or empty cells in the columns of the others.
-        """
-        present = [name for name in names if self.name(name)]
-        return [name for name in present if _is_filled(self.get(name))] or present[:1]
+        """Those of `names` that have a value, or else the first that is there at all."""
+        present = list(filter(self.has, names))
+        return list(filter(self.holds, present)) or present[:1]
 
 
 def as_text(name: str, value: Any) -> str:
@@ -67,9 +88,17 @@ def spelled(value: Any) -> str:
     return value.hex() if isinstance(value, bytes) else value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
-def _is_filled(value: Any) -> bool:
-    """An array would answer a comparison element by element."""
-    return bool(value) if isinstance(value, str) else value is not None
+def _field(fields: Any, name: str) -> Any:
+    if not isinstance(fields, Mapping):
+        return _ABSENT
+    if name in fields:
+        return fields[name]
+    folded = str(name).casefold()
+    for own in fields:
+        if str(own).casefold() == folded:
+            return fields[own]
+    outer, dot, inner = str(name).partition(".")
+    return _field(_field(fields, outer), inner) if dot else _ABSENT
 
 
 def _kind(value: Any) -> str:

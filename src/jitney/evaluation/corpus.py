@@ -133,7 +133,7 @@ def _column(path: Path, kind: str, reading: Reading) -> Iterator[str]:
 def _cell(record: Record, column: str) -> str:
     if record.problem:
         raise JitneyError(record.problem)
-    if record.name(column) is None:
+    if not record.has(column):
         raise JitneyError(f"the row has no field {column!r}; it has {record.listed()}, and --text-column names another")
     return as_text(column, record.get(column))
 

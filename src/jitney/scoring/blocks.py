@@ -110,17 +110,16 @@ class RowScorer(Run):
         given = record.get(id_column)
         copied = {"id": number if given is None else given}
         for name in record.fields if o.keep_columns == "all" else o.keep_columns:
-            own = record.name(name)
-            if own is None or (own == record.name(id_column) and str(name).casefold() == "id"):
+            if not record.has(name) or str(name).casefold() == id_column.casefold() == "id":
                 continue
             if name in self._taken:  # not a bad row: every row of a table would be one
                 raise JitneyError(f"--keep-columns cannot copy {name!r}, because an output field has that name")
-            copied[name] = record.fields[own]
+            copied[name] = record.get(name)
         try:
             if record.problem:
                 raise JitneyError(record.problem)
             for name in [*filter(None, [o.id_column]), *(() if o.keep_columns == "all" else o.keep_columns)]:
-                if record.name(name) is None:
+                if not record.has(name):
                     raise JitneyError(f"the row has no field {name!r}; it has {record.listed()}")
             return PreparedRow(number, record, copied, self._encoder.encode(record))
         except JitneyError as error:

@@ -135,7 +135,7 @@ class RowEncoder:
         return span, context[kept:] + continuation if first_is_scored else None, offsets
 
     def _form(self, record: Record) -> str:
-        if self.text_column and record.name(self.text_column):
+        if self.text_column and record.has(self.text_column):
             return "text"
         found = [] if self.text_column else record.filled(FORMS)
         if len(found) > 1:

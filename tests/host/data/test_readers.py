@@ -1,11 +1,16 @@
+import bz2
 import gzip
+import lzma
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+import zstandard
 
 from jitney import JitneyError
 from jitney.data import readers
+from jitney.data.inputs import find
 from jitney.data.readers import read_records
 
 TEXTS = ["NA", "null", 'She said, "café"; twice', "two\nlines", "a\u2028b\x85c\x0cd", " 007 "]
@@ -15,6 +20,10 @@ CSV = 'id,text\n0,NA\n1,null\n2,"She said, ""café""; twice"\n3,"two\nlines"\n4,
 def read(folder, name, content, **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return list(read_records(folder / name, **options))
+
+
+def texts(records):
+    return [record.text("text") for record in records]
 
 
 def with_delimiter(delimiter):
@@ -105,3 +114,76 @@ def test_parquet_keeps_its_types(tmp_path):
     rows = [{"id": index, "text": text, "tokens": [index, 2]} for index, text in enumerate(TEXTS)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=4)
     assert [record.fields for record in read_records(tmp_path / "a.parquet")] == rows
+
+
+SWALLOWING = 'id\ttext\n1\t"Hello\n2\tthere\n3\tis 5"\n'
+
+
+def test_a_quote_that_swallows_rows_of_a_tsv_is_refused_and_either_reading_can_be_chosen(tmp_path):
+    with pytest.raises(JitneyError, match=r"line 2: .* runs on to line 4.*--format tsv-unquoted"):
+        read(tmp_path, "a.tsv", SWALLOWING)
+    assert texts(read(tmp_path, "a.tsv", SWALLOWING, format="tsv-unquoted")) == ['"Hello', "there", 'is 5"']
+    for options in ({"format": "csv"}, {"format_1": True}):
+        assert texts(read(tmp_path, "a.tsv", SWALLOWING, **options)) == ["Hello\n2\tthere\n3\tis 5"]
+
+
+def test_quotes_taken_off_a_tsv_cell_are_pointed_out_unless_the_header_has_them(tmp_path, caplog):
+    assert texts(read(tmp_path, "a.tsv", '"id"\t"text"\n1\t"Go."\n')) == ["Go."] and not caplog.text
+    assert texts(read(tmp_path, "a.tsv", 'id\ttext\n1\t"Go."\n2\t"No."\n')) == ["Go.", "No."]
+    assert caplog.text.count("tsv-unquoted") == 1
+
+
+def test_a_repeated_header_is_not_a_row(tmp_path, caplog):
+    joined = "id,text\n1,a\n\ufeffID,Text\n2,text\n"
+    assert texts(read(tmp_path, "a.csv", joined)) == ["a", "text"] and "repeats its header" in caplog.text
+    assert texts(read(tmp_path, "a.csv", joined, format_1=True)) == ["a", "Text", "text"]
+    with pytest.raises(JitneyError, match=r"line 3: .*another order"):
+        read(tmp_path, "a.csv", "id,text\n1,a\ntext,id\nb,2\n")
+
+
+def test_a_field_that_comes_twice_is_not_dropped(tmp_path):
+    assert "two fields named 'text'" in read(tmp_path, "a.jsonl", '{"text": "a", "text": "b"}')[0].problem
+    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], ["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(JitneyError, match="two columns named 'text'"):
+        list(read_records(tmp_path / "a.parquet"))
+
+
+def test_json_that_is_read_as_text_for_its_name_is_pointed_out(tmp_path, caplog):
+    read(tmp_path, "part-0", '{"text": "a"}\n', format="text")
+    assert not caplog.text
+    read(tmp_path, "part-0", '{"text": "a"}\n')
+    assert "--format jsonl" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("suffix", "pack"),
+    {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}.items(),
+)
+def test_a_packed_file_is_read_to_its_last_part_and_refused_if_cut_short(tmp_path, suffix, pack):
+    packed = pack(b"one\n") + pack(b"two\nthree\n")
+    assert texts(read(tmp_path, f"a.txt.{suffix}", packed)) == ["one", "two", "three"]
+    for cut in (packed[:-3], b""):
+        with pytest.raises(JitneyError, match=f"cannot read .*a.txt.{suffix}"):
+            read(tmp_path, f"a.txt.{suffix}", cut)
+
+
+def test_no_file_of_an_archive_is_passed_over(tmp_path):
+    for count, name in enumerate("ab", 1):
+        with zipfile.ZipFile(tmp_path / "all.txt.zip", "a") as archive:
+            archive.writestr(f"{name}.txt", name)
+        if count == 1:
+            assert texts(read_records(tmp_path / "all.txt.zip")) == ["a"]
+    with pytest.raises(JitneyError, match="holds 2 files"):
+        list(read_records(tmp_path / "all.txt.zip"))
+    assert [texts(read_records(file)) for file in find([f"zip://*.txt::{tmp_path}/all.txt.zip"])] == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_arrow_is_read_in_both_its_formats_with_nested_fields(tmp_path, writer):
+    table = pyarrow.Table.from_pylist([{"Meta": {"body": str(index)}, "a.b": 1} for index in range(600)])
+    with writer(tmp_path / "a.arrow", table.schema) as file:
+        file.write_table(table, max_chunksize=300)
+    found = list(read_records(tmp_path / "a.arrow"))
+    assert [(row.line, row.text("meta.body"), row.get("a.b")) for row in found] == [(n, str(n), 1) for n in range(600)]
+    with pytest.raises(JitneyError, match=r"a\.arrow, row 0: the row has no field 'meta\.title'"):
+        found[0].text("meta.title")
