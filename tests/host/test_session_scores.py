@@ -33,6 +33,7 @@ def test_every_token_of_text_is_scored():
     tokenizer = tiny().tokenizer
     scores = session_of().score("Hello there")
     assert scores.tokens == tokenizer.encode("Hello there", bos=False)
+    assert scores.prefix_token == tokenizer.bos_id
     assert scores.logprob == session_of().score([tokenizer.bos_id, *scores.tokens]).logprob
 
 

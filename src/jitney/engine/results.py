@@ -98,12 +98,15 @@ class Scores:
     best: Int[np.ndarray, "N"]  # the id that the model would have chosen
     top_ids: Int[np.ndarray, "N top"]
     top_logprobs: Float[np.ndarray, "N top"]
+    group_logprobs: Float[np.ndarray, "N groups"] | None = None
+    prefix_token: int | None = None  # the one unscored token that all follow, such as the BOS before a text
 
     @property
     def logprob(self) -> float:
-        """The correctly rounded float64 sum."""
-        return math.fsum(self.token_logprobs.tolist())
+        """The correctly rounded float64 sum. NaN if no token was scored, since 0 would mean certainty."""
+        return math.fsum(self.token_logprobs.tolist()) if self.tokens else math.nan
 
     @property
     def is_greedy(self) -> bool:
-        return self.best.tolist() == self.tokens
+        """Whether greedy decoding would have given these tokens. False if there are none."""
+        return bool(self.tokens) and self.best.tolist() == self.tokens

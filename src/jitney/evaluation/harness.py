@@ -16,7 +16,7 @@ from tqdm import tqdm
 from jitney import receipts
 from jitney.engine.device.programs import bucket
 from jitney.engine.results import Scores, Span
-from jitney.engine.scoring.batching import automatic_batch_size
+from jitney.engine.scoring.budget import fitting_rows
 from jitney.engine.settings import whole
 from jitney.model.errors import JitneyError
 from jitney.model.loading import load
@@ -146,7 +146,7 @@ class JitneyLM(LM):
         return [found[at] for at in range(len(spans))]
 
     def _rows(self, length: int, count: int) -> int:
-        fitting = self._batch_size or min(automatic_batch_size(self.session.scorer().engine, length), self._most_rows)
+        fitting = self._batch_size or min(fitting_rows(self.session.scorer().engine, length), self._most_rows)
         return min(fitting, bucket(count))
 
     def _settings(self, given: dict[str, Any]) -> dict[str, Any]:

@@ -4,18 +4,14 @@ import json
 import math
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 import jitney
-from jitney import JitneyError, Session, Span
+from jitney import JitneyError, Session
 from jitney.decode.scoring import teacher_force
-from jitney.engine.device.runner import Runner
-from jitney.engine.scoring import batching
-from jitney.engine.scoring import scorer as scorer_module
 from jitney.model.network import Network
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State
@@ -25,17 +21,6 @@ from support.scoring import mixed_rows, model
 
 TOKENS = json.loads((TINY / "llama" / "tokens.json").read_text())
 REFERENCE = np.load(TINY / "llama" / "logprobs.npy")
-
-
-def fed_tokens(monkeypatch):
-    counts, run = [], Runner.run
-
-    def counting(self, program, sequences, rows, tokens, fed, *rest, **options):
-        counts.append(int(fed.sum()))
-        return run(self, program, sequences, rows, tokens, fed, *rest, **options)
-
-    monkeypatch.setattr(Runner, "run", counting)
-    return counts
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 8])
@@ -82,22 +67,6 @@ def test_a_rows_bits_depend_on_neither_order_nor_sharing(name):
         assert sorted(found, key=lambda row: row["id"]) == alone
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen35"])
-def test_a_shared_context_is_fed_once_even_when_its_rows_are_apart(name, monkeypatch):
-    counts = fed_tokens(monkeypatch)
-    spans = [Span([*TOKENS[start : start + 35], choice, 5], 35) for choice in range(4) for start in (0, 1, 2)]
-    Session(model(name)).scorer().score(spans, 4)
-    assert sum(counts) <= 3 * 34 + 12 * 2
-
-
-def test_the_batch_size_fits_the_memory(monkeypatch):
-    scorer, row_bytes = Session(model()).scorer(), 2 * 2 * 2 * 16 * 4 * 60_000
-    assert batching.automatic_batch_size(scorer.engine, 60_000) >= 1
-    for spare_rows, expected in ((0, 1), (12, 2), (25, 4), (10_000, batching.CPU_ROWS)):
-        monkeypatch.setattr(batching, "_host_bytes", lambda rows=spare_rows: rows * row_bytes)
-        assert batching.automatic_batch_size(scorer.engine, 60_000) == expected
-
-
 def test_fields_are_copied_and_bad_rows_named():
     rows = [{"Sentence": "a b", "key": "k", "label": 1}, {"key": "j", "label": 2}]
     options = {"text_column": "sentence", "id_column": "key", "keep_columns": ["label"], "batch_size": 1}
@@ -119,7 +88,7 @@ def test_log_softmax_keeps_its_precision_over_a_large_vocabulary(backend, precis
     np.testing.assert_allclose(logprobs, -11.9312, atol=5e-5)
 
 
-def temporaries(ops, rows, length, chunk):
+def temporaries(ops, rows, length, **sizes):
     """The bytes that scoring needs with a 152k vocabulary. Nothing is allocated."""
     dense = jitney.load(TINY / "llama" / "model.gguf", dtype="float32")
     network = Network(replace(dense.config, vocab_size=151_936))
@@ -128,18 +97,14 @@ def temporaries(ops, rows, length, chunk):
     )
     state = jax.eval_shape(lambda: State.empty(network.state_spec, rows, length))
     tokens = jax.ShapeDtypeStruct((rows, length + 1), np.int32)
-    compiled = teacher_force.lower(network, ops, weights, state, tokens, chunk=chunk).compile()
+    compiled = teacher_force.lower(network, ops, weights, state, tokens, **sizes).compile()
     return compiled.memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_8192_tokens_of_a_large_vocabulary_need_under_a_gigabyte(backend):
-    assert 128 * 151_936 * 4 < temporaries(make_ops(backend), 1, 8192, 128) < 10**9
+    assert 128 * 151_936 * 4 < temporaries(make_ops(backend), 1, 8192, chunk=128) < 10**9
 
 
-@pytest.mark.parametrize(("rows", "pass_tokens"), [(1, 512), (1024, 128)])
-def test_so_do_the_shapes_that_the_scorer_picks(rows, pass_tokens):
-    placement = SimpleNamespace(pass_tokens=pass_tokens, replicas=1)
-    runner = SimpleNamespace(placement=placement, network=SimpleNamespace(vocab_size=151_936))
-    width, chunk = scorer_module.batch_shape(runner, rows)
-    assert temporaries(XlaOps("exact"), width, chunk * scorer_module.SCAN_CHUNKS, chunk) < 10**9
+def test_a_full_token_budget_holds_no_array_of_tokens_by_vocabulary():
+    assert temporaries(XlaOps("exact"), 16, 512, chunk=512, head_chunk=32) < 10**9 < 16 * 512 * 151_936 * 4

@@ -54,22 +54,34 @@ class Runner:
         return self._compiled(program, self.cache.state(sequences, rows), *inputs, **options)
 
     def run(
-        self, program: Any, sequences: Sequence[CachedSequence], rows: int, *inputs: Any, **options: Hashable
+        self,
+        program: Any,
+        sequences: Sequence[CachedSequence],
+        rows: int,
+        *inputs: Any,
+        offsets: Any = 0,
+        wait: bool = True,
+        **options: Hashable,
     ) -> tuple[Any, Interval]:
         """Calls `program(network, ops, weights, state, *inputs)`, which returns a state or (results, state).
 
         A speculative program returns the draft's state after those.
         Returns the results in host memory. The caller then tells `cache.extend` what each sequence was fed.
+
+        A sequence may fill several rows, each of which starts `offsets` tokens past its end. Without `wait` the results
+        are the device's, which may still be computing them, and `placement.read` waits for them.
         """
-        state = self.cache.state(sequences, rows)
+        state = self.cache.state(sequences, rows).advanced(offsets)
         compiled = self._compiled(program, state, *inputs, **options)
         start = time.perf_counter()
-        returned = jax.block_until_ready(compiled(self.weights, state, *inputs))
+        returned = compiled(self.weights, state, *inputs)
         results, state, *draft_state = returned if isinstance(returned, tuple) else (None, returned)
         self.cache.update(state)
         if self.draft and any(draft_state):
             self.draft.cache.update(*draft_state)
-        return self.placement.read(results), Interval(start, time.perf_counter())
+        if wait:
+            results = self.placement.read(jax.block_until_ready((results, state))[0])
+        return results, Interval(start, time.perf_counter())
 
     def prefill(self, sequences: Sequence[CachedSequence]) -> tuple[Sequence[CachedSequence], Interval]:
         """Feeds the first few of the sequences a chunk of their plans, and returns which."""
