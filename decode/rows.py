@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jitney.decode.logprobs import TokenLogprobs
+from jitney.decode.processors import Processors
 from jitney.decode.sampling import Sampling
 
 BURST = 64  # the most tokens that one call of a loop gives a row
@@ -27,6 +28,12 @@ class Rows:
     def last(self) -> Int[Array, "B 1"]:
         return jnp.take_along_axis(self.tokens, self.lengths[:, None] - 1, axis=1, mode="clip")
 
+    def forced(self, width: int) -> tuple[Int[Array, "B K"], Int[Array, "B"]]:
+        """Up to `width` tokens that each row's grammar forces next, and their number, short of the budget's last."""
+        assert self.sampling.constraints is not None
+        tokens = self.sampling.constraints.forced_tokens(self.tokens, self.lengths, ~self.done, width)
+        return tokens, (tokens >= 0).sum(1, dtype=jnp.int32).clip(None, self.limits - 1 - self.lengths).clip(0)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Emitted:
     """Each row's `counts` new tokens."""
 
     counts: Int[Array, "B"]
+    passes: Int[Array, "B"]  # the forwards that they took
     tokens: Int[Array, "B T"]
     sampling_logprobs: Float[Array, "B T"]
     scores: TokenLogprobs
@@ -42,13 +50,14 @@ class Emitted:
     def empty(rows: int, top: int) -> "Emitted":
         return Emitted(
             jnp.zeros(rows, jnp.int32),
+            jnp.zeros(rows, jnp.int32),
             jnp.zeros((rows, BURST), jnp.int32),
             jnp.zeros((rows, BURST), jnp.float32),
             TokenLogprobs.empty(rows, BURST, top),
         )
 
 
-def extend(rows: Rows, burst: Emitted, new: Emitted) -> tuple[Rows, Emitted]:
+def extend(rows: Rows, burst: Emitted, new: Emitted, processors: Processors = ()) -> tuple[Rows, Emitted]:
     """Appends `new` to the rows and to the burst's record, up to and including a stop token, and within the budget.
 
     A token drawn from broken logits ends its row too, and the host finds the NaN.
@@ -61,10 +70,14 @@ def extend(rows: Rows, burst: Emitted, new: Emitted) -> tuple[Rows, Emitted]:
     done = rows.done | (counts == through_end) | (lengths >= rows.limits)
 
     def record(held: Array, values: Array) -> Array:
-        return held + counts if held.ndim == 1 else write_at(held, values, burst.counts, counts)
+        return held + values if held.ndim == 1 else write_at(held, values, burst.counts, counts)
 
     tokens = write_at(rows.tokens, new.tokens, rows.lengths, counts)
-    return replace(rows, tokens=tokens, lengths=lengths, done=done), jax.tree.map(record, burst, new)
+    sampling = rows.sampling
+    if states := sampling.processor_states:
+        sampling = replace(sampling, processor_states=states.advanced(processors, tokens, lengths))
+    longer = replace(rows, tokens=tokens, lengths=lengths, done=done, sampling=sampling)
+    return longer, jax.tree.map(record, burst, replace(new, counts=counts))
 
 
 def write_at(

@@ -8,7 +8,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jitney.decode.logprobs import pick
-from jitney.decode.sampling import Processor, Sampling, distribution, draw
+from jitney.decode.processors import Processors
+from jitney.decode.sampling import Sampling, distribution, draw
 from jitney.model.ops.base import Ops
 from jitney.model.state import State
 
@@ -38,7 +39,7 @@ class Request:
     vocabulary: int  # V, the target's
     ops: Ops
     _sampling: Sampling
-    _processors: tuple[Processor, ...]
+    _processors: Processors
     _purpose: int
 
     def sample(

@@ -1,6 +1,5 @@
 """The speculative loop: draft, verify and roll back, in one `while_loop`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jitney.decode.logprobs import pick, token_logprobs
+from jitney.decode.branching import when
+from jitney.decode.loop import predict
+from jitney.decode.processors import Processors
 from jitney.decode.room import Checked, check_room
-from jitney.decode.rows import BURST, Emitted, Rows, extend, write_at
-from jitney.decode.sampling import Processor, distribution
+from jitney.decode.rows import BURST, Emitted, Rows, extend
 from jitney.model.errors import JitneyError
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Ops
@@ -101,7 +101,7 @@ def speculate(
     *,
     width: int,
     verify: str = "rejection",
-    processors: tuple[Processor, ...] = (),
+    processors: Processors = (),
     top: int = 0,
 ) -> tuple[tuple[Progress, Emitted, Int[Array, "B"] | None], State, State | None]:
     """Runs `rounds` rounds of up to `width` drafts. Donates both states, and also returns the draft's lengths.
@@ -125,41 +125,39 @@ def speculate(
 
     def step(carry: _Speculating) -> _Speculating:
         rows, depths, noise = carry.progress.rows, carry.progress.depths.clip(0, width), verifier.draft_purpose
+        forced = Draft(*rows.forced(width)) if rows.sampling.constraints else None
+        if forced:
+            depths = jnp.where(forced.counts > 0, 0, depths)
         request = Request(
             rows.tokens, rows.lengths, depths, width, network.vocab_size, ops, rows.sampling, processors, noise
         )
         with jax.named_scope("draft"):
             draft, draft_state = _proposal(drafter, request, carry.draft_state)
-        carry = replace(carry, draft_state=draft_state)
+        carry, proposed = replace(carry, draft_state=draft_state), draft.counts
+        if forced:
+            draft = _in_place_of(draft, forced)
         if ops.skips_padding and draft_state is not None:
-            return judge(draft, carry)
+            return judge(draft, proposed, carry)
         # A round without a draft gets a pass of its own, one token wide. Even padding that is skipped costs 4% of a
         # step, which matters to a drafter like lookup, whose rounds are mostly empty.
         some = draft.counts.any()
-        carry = _when(some, partial(judge, draft), carry)
-        return _when(~some, partial(judge, Draft(draft.tokens[:, :0], draft.counts)), carry)
+        carry = when(some, partial(judge, draft, proposed), carry)
+        return when(~some, partial(judge, Draft(draft.tokens[:, :0], draft.counts), proposed), carry)
 
-    def judge(draft: Draft, carry: _Speculating) -> _Speculating:
-        progress, rows, fed = carry.progress, carry.progress.rows, draft.tokens.shape[1] + 1
-        counts = jnp.where(rows.done, 0, draft.counts + 1)
-        live, positions = live_mask(counts, fed), rows.lengths[:, None] + jnp.arange(fed, dtype=jnp.int32)
-        drafts = draft.tokens.clip(0, network.vocab_size - 1)
-        hidden, state = network.forward(ops, weights, jnp.concatenate([rows.last(), drafts], 1), carry.state, counts)
-        logits = network.logits(ops, weights, hidden, live)
-        history = write_at(rows.tokens, drafts, rows.lengths, draft.counts)
-        logprobs = distribution(ops, logits, history, positions, rows.sampling, live, processors)
+    def judge(draft: Draft, proposed: Int[Array, "B"], carry: _Speculating) -> _Speculating:
+        """`proposed` counts the drafter's own tokens, which alone its controller hears of."""
+        progress, rows = carry.progress, carry.progress.rows
+        target, state = predict(network, ops, weights, carry.state, rows, draft.tokens, draft.counts, processors)
         with jax.named_scope("verify"):
-            verdict = verifier.judge(ops, draft, logprobs, rows.sampling.seeds, positions, live)
+            verdict = verifier.judge(ops, draft, target.logprobs, rows.sampling.seeds, target.positions, target.live)
 
-        accepted = verdict.num_accepted
-        kept = live & live_mask(accepted + 1, fed)
-        tokens = jnp.where(live_mask(accepted, fed), jnp.pad(drafts, ((0, 0), (0, 1))), verdict.next_token[:, None])
-        new = Emitted(accepted + 1, tokens, pick(logprobs, tokens), token_logprobs(ops, logits, tokens, kept, top))
-        longer, burst = extend(rows, carry.burst, new)
+        accepted, drafts = verdict.num_accepted, jnp.pad(draft.tokens, ((0, 0), (0, 1)))
+        tokens = jnp.where(live_mask(accepted, drafts.shape[1]), drafts, verdict.next_token[:, None])
+        longer, burst = extend(rows, carry.burst, target.emit(ops, tokens, accepted + 1, top), processors)
 
         # Drafts after a stop token count neither way.
         emitted = longer.lengths - rows.lengths
-        drafted = jnp.where(emitted <= accepted, emitted, draft.counts)
+        drafted = jnp.minimum(proposed, jnp.where(emitted <= accepted, emitted, draft.counts))
         control = progress.control.updated(progress.rules, ~rows.done, drafted, jnp.minimum(accepted, emitted))
         state, draft_state = rollback(state, carry.state.lengths + emitted), carry.draft_state
         if draft_state is not None:
@@ -174,11 +172,11 @@ def speculate(
     return (end.progress, end.burst, draft_lengths), end.state, end.draft_state
 
 
-def _when(
-    condition: Bool[Array, ""], change: Callable[[_Speculating], _Speculating], carry: _Speculating
-) -> _Speculating:
-    """A loop of one turn or none, because a `cond` would copy the cache."""
-    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, carry: change(carry), carry)
+def _in_place_of(draft: Draft, forced: Draft) -> Draft:
+    """What a grammar forces is a draft that was sure to be drawn, and so is sure to be accepted."""
+    rows = forced.counts[:, None] > 0
+    logprobs = None if draft.logprobs is None else jnp.where(rows[..., None], 0, draft.logprobs)
+    return Draft(jnp.where(rows, forced.tokens, draft.tokens), draft.counts + forced.counts, logprobs)
 
 
 def _proposal(drafter: Drafter, request: Request, state: State | None) -> tuple[Draft, State | None]:

@@ -115,6 +115,10 @@ class Tokenizer:
         """A decoder for the tokens that follow the prompt `after`."""
         return Detokenizer(self._vocabulary, after)
 
+    def is_special(self, token: int) -> bool:
+        """Whether it is a control token, which `decode` leaves out."""
+        return self._vocabulary.is_special(checked_id(token))
+
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for: its spelling if it is special, and none if it is padding."""
         return self._vocabulary.token_bytes(checked_id(token))

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jitney.decode.processors import StatefulProcessor as StatefulProcessor
     from jitney.engine.results import Scores as Scores
     from jitney.engine.results import Span as Span
     from jitney.engine.results import Speculation as Speculation
@@ -40,6 +41,7 @@ _HOMES = {
     "Settings": "jitney.engine.settings",
     "Span": "jitney.engine.results",
     "Speculation": "jitney.engine.results",
+    "StatefulProcessor": "jitney.decode.processors",
     "Token": "jitney.engine.results",
     "Trace": "jitney.engine.trace",
     "Turn": "jitney.engine.results",

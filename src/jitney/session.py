@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jitney.decode.sampling import Processor
+from jitney.decode.processors import Processor
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import place_on_mesh
 from jitney.engine.device.placement import check_precision, place
@@ -22,7 +22,7 @@ from jitney.engine.generation.stream import Stream
 from jitney.engine.results import Route, Scores, Span, Turn
 from jitney.engine.scoring.scorer import Scorer
 from jitney.engine.scoring.spans import span_of
-from jitney.engine.settings import Settings, checked_processors, says_stop, whole
+from jitney.engine.settings import checked_processors, for_each_prompt, says_stop, whole
 from jitney.engine.trace import Trace
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
@@ -108,16 +108,16 @@ class Session:
         """Continues text or ids, or answers chat messages.
 
         `options` are the fields of `Settings`, and `parse_special` (special tokens spelled in a text prompt),
-        `on_token` (called with each `Token`; returning False ends the turn), `cancel` (a `threading.Event`) and
-        `timeout` (seconds). Ctrl-C ends the turn too. A turn that is ended so returns what it has, as `cancelled`.
+        `chat_template_kwargs`, `on_token` (called with each `Token`; returning False ends the turn), `cancel`
+        (a `threading.Event`) and `timeout` (seconds). Ctrl-C ends the turn too. A turn that is ended so returns what
+        it has, as `cancelled`.
         """
         with self.batch(1, processors=processors) as batch:
             job = batch.submit(prompt, **options)
             job.streamed = False
             while batch:
                 batch.step_or_interrupt()
-        assert job.turn is not None
-        return job.turn
+        return job.result()
 
     def stream(self, prompt: Prompt, *, processors: Iterable[Processor] = (), **options: Any) -> Stream:
         """`generate`, as an iterator of text."""
@@ -138,6 +138,7 @@ class Session:
         batch_size: int = 8,
         processors: Iterable[Processor] = (),
         parse_special: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         on_turn: Callable[[int, Turn], object] | None = None,
         cancel: threading.Event | None = None,
         timeout: float | None = None,
@@ -146,24 +147,28 @@ class Session:
         """`n` samples of each prompt: sample `j` of prompt `i` is result `i * n + j`.
 
         Each has its own seed, with which `generate` repeats it. `on_turn(index, turn)` hears of each as it ends.
+        `json_schema`, `regex` and `grammar` may each be a list, with an entry or None for each prompt.
         """
         if isinstance(prompts, str):
             raise JitneyError("generate_many takes a list of prompts, not one text")
-        common, samples = Settings.checked(**settings), range(whole("n", n, 1))
-        encoded = [encode_prompt(self._engine, prompt, parse_special, index) for index, prompt in enumerate(prompts)]
-        rows = min(whole("batch_size", batch_size, 1, MOST_ROWS), bucket(len(encoded) * n))
+        given, samples = (parse_special, chat_template_kwargs), range(whole("n", n, 1))
+        encoded = [encode_prompt(self._engine, prompt, *given, index) for index, prompt in enumerate(prompts)]
+        jobs = [
+            Job(self._engine, prompt, own.for_sample(index, sample), None, cancel, timeout)
+            for index, (prompt, own) in enumerate(zip(encoded, for_each_prompt(settings, len(encoded)), strict=True))
+            for sample in samples
+        ]
+        places = {job: index for index, job in enumerate(jobs)}
+        rows = min(whole("batch_size", batch_size, 1, MOST_ROWS), bucket(len(jobs)))
         with self.batch(rows, processors=processors) as batch, on_interrupt(batch.cancel):
-            jobs = [
-                batch.add(Job(self._engine, prompt, common.for_sample(index, sample), None, cancel, timeout))
-                for index, prompt in enumerate(encoded)
-                for sample in samples
-            ]
-            places = {job: index for index, job in enumerate(jobs)}
+            for job in jobs:
+                batch.add(job).streamed = False
             while batch:
                 for job in batch.step():
-                    if on_turn is not None and job.turn is not None:
-                        on_turn(places[job], job.turn)
-        return [job.turn for job in jobs if job.turn is not None]
+                    turn = job.result()
+                    if on_turn is not None:
+                        on_turn(places[job], turn)
+        return [job.result() for job in jobs]
 
     def batch(self, rows: int = 8, *, processors: Iterable[Processor] = ()) -> Batch:
         """Up to `rows` turns at a time, which join and leave as the caller steps it. The other verbs use it."""

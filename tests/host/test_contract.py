@@ -9,7 +9,7 @@ import pytest
 import jitney
 from jitney.decode.loop import decode, prefill
 from jitney.decode.scoring import teacher_force
-from jitney.engine.generation.bursts import rows_of
+from jitney.engine.generation.rows import rows_of
 from jitney.model.architectures import ARCHITECTURES as REGISTERED
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State

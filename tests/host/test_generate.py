@@ -133,6 +133,12 @@ def test_text_stops_and_streams():
     assert len(session.generate(PROMPT, max_tokens=len(spelled) + 2, **options, **FREE).tokens) == len(spelled) + 2
 
 
+def test_a_stop_string_that_spells_a_special_token_stops_there():
+    start = tiny().tokenizer.control_id("<|im_start|>")
+    turn = session_of().generate(PROMPT, stop="<|im_start|>", logit_bias={start: 100}, max_tokens=5)
+    assert (turn.tokens, turn.text, turn.finish_reason) == ([start], "", "stop")
+
+
 def test_messages_go_through_the_chat_template():
     messages = [{"role": "user", "content": "hi"}]
     expected = session_of().generate(

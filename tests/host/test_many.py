@@ -1,13 +1,14 @@
 """Batched generation."""
 
 import signal
+from itertools import pairwise
 
 import pytest
 
 import jitney
 from jitney.engine.generation import bursts
 from support.backends import needs_native
-from support.sessions import cache_of, ids, session_of
+from support.sessions import cache_of, ids, session_of, tiny
 
 SAMPLED = {"max_tokens": 24, "temperature": 1.0, "top_p": 0.9, "repeat_penalty": 1.2, "stop": "e", "logprobs": True}
 
@@ -59,6 +60,22 @@ def test_on_xla_the_clock_does_not_decide_when_rows_join(monkeypatch):
                 progress.append([len(job.generated) for job in jobs])
         seen.append(progress)
     assert seen[0] == seen[1] and seen[0][-1] == [14, 3, 12]
+
+
+@needs_native
+@pytest.mark.parametrize("draft", [None, pytest.param("llama", marks=pytest.mark.exhaustive)])
+def test_a_stream_goes_on_while_a_long_prompt_is_prefilled(monkeypatch, draft):
+    monkeypatch.setattr(bursts, "BURST_S", 1e-9)
+    with session_of(draft=draft and tiny(draft), spec=draft and "throughput_gate=0").batch(4) as batch:
+        stream = batch.submit(ids(5), max_tokens=60, ignore_eos=True)
+        while not stream.generated:
+            batch.step()
+        long, counts = batch.submit(ids(400, 1), max_tokens=3), [len(stream.generated)]
+        while not long.generated:
+            batch.step()
+            counts.append(len(stream.generated))
+    assert len(counts) > 4 and all(later > earlier for earlier, later in pairwise(counts))
+    assert stream.turn.tokens == session_of().generate(ids(5), max_tokens=counts[-1], ignore_eos=True).tokens
 
 
 def test_a_bad_prompt_is_named_before_anything_runs():

@@ -26,3 +26,12 @@ def test_the_result_does_not_depend_on_the_pieces():
         matcher = StopMatcher(stops)
         assert "".join(map(matcher.push, pieces)) + matcher.flush() == [*cuts, text][0]
         assert matcher.stopped == bool(cuts)
+
+
+def test_a_stop_string_may_spell_special_tokens():
+    def run(*pieces):
+        matcher = StopMatcher(["\n<s>user"], {1: "<s>"})
+        return "".join(matcher.push(*piece) for piece in pieces) + matcher.flush(), matcher.stopped
+
+    assert run(("a\n", 5), ("", 1), ("user", 6)) == run(("a\n<s", 5), (">user", 6)) == ("a", True)
+    assert run(("a\n", 5), ("", 1), ("us", 6)) == run(("a", 5), ("", 1), ("\nus", 6)) == ("a\nus", False)

@@ -1,5 +1,6 @@
 """The options that `generate`, `chat` and `serve` share."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -56,7 +57,17 @@ class SamplingOptions:
     )
     repeat_penalty: Annotated[float | None, Option(metavar="R", help="Penalize recent tokens; 1 is off.")] = None
     repeat_last_n: Annotated[int | None, Option(metavar="N", help="How many are recent: 64, or -1 for all.")] = None
-    seed: Annotated[int | None, Option("--seed", "-s", metavar="N", help="By default a fresh one, reported.")] = None
+    presence_penalty: Annotated[float | None, Option(metavar="P", help="Take P from each generated token's logit.")] = (
+        None
+    )
+    frequency_penalty: Annotated[float | None, Option(metavar="P", help="The same, for each time it came.")] = None
+    logit_bias: Annotated[
+        list[str] | None, Option(metavar="ID=VALUE", help="Add to a token's logit; -inf bans it. Repeatable.")
+    ] = None
+    json_schema: Annotated[str | None, Option(metavar="FILE", help="Answer with JSON that fits this schema.")] = None
+    regex: Annotated[str | None, Option(metavar="TEXT", help="Answer with a match of this expression.")] = None
+    grammar: Annotated[str | None, Option(metavar="FILE", help="Answer in this grammar, in Lark or GBNF.")] = None
+    seed: Annotated[int | None, Option("--seed", "-s", metavar="N", help="By default, or at -1, a fresh one.")] = None
     stop: Annotated[list[str] | None, Option("--stop", metavar="TEXT", help="End before this text. Repeatable.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's stop tokens.")] = False
     logprobs: Annotated[bool, Option("--logprobs", help="Report each token's log-probability.")] = False
@@ -70,6 +81,11 @@ class SamplingOptions:
         given["logprobs"] = self.logprobs or bool(self.top_logprobs)
         if self.max_tokens == -1:
             given["max_tokens"] = None
+        given["logit_bias"] = [_bias(entry) for entry in self.logit_bias or ()]
+        if self.json_schema is not None:
+            given["json_schema"] = _schema(self.json_schema)
+        if self.grammar is not None:
+            given["grammar"] = files.read_text(self.grammar)
         settings = Settings.checked(**defaults | given)
         idle = [] if settings.temperature else [name for name in ("top_k", "top_p", "min_p") if name in given]
         for name in idle:
@@ -77,6 +93,24 @@ class SamplingOptions:
         if self.repeat_last_n is not None and settings.repeat_penalty == 1:
             output.note("notice: --repeat-last-n changes nothing without a --repeat-penalty")
         return asdict(settings)
+
+
+def _bias(entry: str) -> tuple[int, float]:
+    token, _, value = entry.partition("=")
+    try:
+        return int(token), float(value)
+    except ValueError:
+        raise JitneyError(f"--logit-bias is {entry!r}; give a token's id and a number, as in 15=-2.5") from None
+
+
+def _schema(path: str) -> Any:
+    try:
+        schema = json.loads(files.read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise JitneyError(f"--json-schema: {files.name_of(path)} is not JSON: {error}") from None
+    if not isinstance(schema, dict | bool):
+        raise JitneyError(f"--json-schema: {files.name_of(path)} must hold a JSON object")
+    return schema
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -50,7 +51,7 @@ class Engine:
         self._judged: set[Precision] = set()
         self._lock = threading.RLock()
         self._busy = False
-        self._abandoned: list[tuple[Runner, CachedSequence]] = []
+        self._abandoned: list[Callable[[], None]] = []
         self._note_missing_kernels()
 
     def add_draft(self, draft: Model) -> None:
@@ -82,9 +83,9 @@ class Engine:
             finally:
                 self._busy = False
 
-    def release(self, runner: Runner, sequence: CachedSequence) -> None:
+    def release(self, runner: Runner, sequence: CachedSequence, *, reusable: bool = True) -> None:
         """Closes a sequence at the next step. The garbage collector may call this at any time, through a generator."""
-        self._abandoned.append((runner, sequence))
+        self._abandoned.append(partial(runner.cache.close, sequence, reusable=reusable))
 
     def forget(self) -> None:
         with self._lock:
@@ -127,8 +128,7 @@ class Engine:
 
     def _close_abandoned(self) -> None:
         while self._abandoned:
-            runner, sequence = self._abandoned.pop(0)
-            runner.cache.close(sequence)
+            self._abandoned.pop(0)()
 
     def _every_runner(self) -> list[Runner]:
         return [each for runner in self._runners.values() for each in (runner, runner.draft) if each]

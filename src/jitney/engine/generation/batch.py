@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 from jitney.decode.rows import Emitted
@@ -40,13 +41,14 @@ class Batch:
         prompt: Prompt,
         *,
         parse_special: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         on_token: OnToken | None = None,
         cancel: threading.Event | None = None,
         timeout: float | None = None,
         **settings: Any,
     ) -> Job:
         """Refuses a bad prompt or setting at once, and otherwise queues the turn."""
-        encoded = encode_prompt(self._engine, prompt, parse_special)
+        encoded = encode_prompt(self._engine, prompt, parse_special, chat_template_kwargs)
         return self.add(Job(self._engine, encoded, Settings.checked(**settings), on_token, cancel, timeout))
 
     def add(self, job: Job) -> Job:
@@ -54,7 +56,7 @@ class Batch:
         return job
 
     def step(self) -> list[Job]:
-        """Runs one prefill chunk or one burst, delivers its tokens, and returns the jobs that have ended."""
+        """Runs a prefill chunk, a burst or one of each, delivers the tokens, and returns the jobs that have ended."""
         ended = self._retire()
         if self:
             jobs, burst = self._engine.step(self._precision, self._advance)
@@ -97,7 +99,8 @@ class Batch:
     def _retire(self, everywhere: bool = False) -> list[Job]:
         ended = [job for job in self._running if job.poll()]
         for job in ended:
-            self._engine.release(*self._running.pop(job))
+            # A pass that ended in an error may have fed more tokens than the job was given.
+            self._engine.release(*self._running.pop(job), reusable=job.error is None)
         # A long queue is not searched at every step: its cancelled jobs end as they near the front.
         for index in reversed(range(len(self._waiting) if everywhere else min(len(self._waiting), 256))):
             if self._waiting[index].poll():
@@ -116,11 +119,14 @@ class Batch:
         if unfilled := {job: sequence for job, sequence in running.items() if sequence.unfilled}:
             self._bursts.prefill(runner, unfilled, "prefill")
             self._engine.batched_prefills += 1
-        elif running and self._speculator:
-            burst = self._speculator.run(self._bursts, runner, running)
+            # Bursts are cheapest when all rows are in them, so only a stream that is being read gets one meanwhile.
+            read = any(job.streamed and job not in unfilled for job in running)
+            running = {job: sequence for job, sequence in running.items() if read and not sequence.unfilled}
+        if running and self._speculator:
+            running, burst = self._speculator.run(self._bursts, runner, running)
         elif running:
             burst = self._bursts.decode(runner, running)
-        for job in running:
+        for job in self._running:
             job.note_time(compile_s=runner.programs.compile_s - compiled)
         return list(running), burst
 

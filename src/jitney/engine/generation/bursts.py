@@ -1,21 +1,23 @@
 """The host's side of the decode loop: jobs become rows, and a burst's record becomes tokens."""
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
+import jax
 import numpy as np
 
 from jitney.decode.loop import decode
+from jitney.decode.processors import Processors, starting_states
 from jitney.decode.rows import BURST, Emitted, Rows
-from jitney.decode.sampling import Processor, Sampling
 from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.programs import bucket
 from jitney.engine.device.runner import Interval, Runner
 from jitney.engine.generation.job import Job
+from jitney.engine.generation.rows import rows_of
 from jitney.engine.results import Alternatives
-from jitney.model.errors import ComputeError, JitneyError
-from jitney.model.ops.base import Truncation
+from jitney.model.errors import ComputeError
 from jitney.model.state import PAGE
 from jitney.spec.gate import SAMPLE_ROUNDS
 
@@ -24,7 +26,6 @@ BURST_S = 0.05  # short enough that streaming feels live
 # grow to no more steps than the throughput gate's sample, since its probes and holds would stretch with them.
 UNWATCHED = 4
 UNTIMED_STEPS = 8
-_ALL_TOKENS = 2**30
 
 Running = dict[Job, CachedSequence]  # the running jobs, in the order of their rows
 
@@ -32,7 +33,7 @@ Running = dict[Job, CachedSequence]  # the running jobs, in the order of their r
 class Bursts:
     """Runs a batch's jobs as the `rows` rows of compiled programs, and notes what became of them."""
 
-    def __init__(self, engine: Engine, rows: int, processors: tuple[Processor, ...]) -> None:
+    def __init__(self, engine: Engine, rows: int, processors: Processors) -> None:
         self._engine, self.rows, self._processors = engine, rows, processors
 
     def compile(self, runner: Runner, running: Running) -> None:
@@ -54,10 +55,13 @@ class Bursts:
         (rows, burst), interval = runner.run(
             decode, list(running.values()), self.rows, *inputs, **self.options(running)
         )
-        self.commit(runner, decode, running, rows, burst, interval, int(burst.counts.max()))
+        self.commit(runner, decode, running, rows, burst, interval)
         return burst
 
     def rows_of(self, runner: Runner, running: Running) -> Rows:
+        for job in running:
+            if job.processor_states is None:
+                job.processor_states = starting_states(self._processors, job.prompt.tokens)
         return rows_of(list(running), self.rows, runner.cache.width(list(running.values())) * PAGE + 1)
 
     def steps(self, runner: Runner, loop: Any, running: Running) -> np.int32:
@@ -68,7 +72,7 @@ class Bursts:
         if self.rows > 1 and not runner.ops.shape_invariant:
             return np.int32(UNTIMED_STEPS)
         steps = BURST_S / self._engine.step_s.get((loop, len(running)), np.inf)  # one step, until one is timed
-        if not any(job.watched for job in running):
+        if self.rows == 1 and not any(job.watched for job in running):
             steps = max(steps, min(UNWATCHED * steps, SAMPLE_ROUNDS))
         return np.int32(min(max(1, round(steps)), BURST))
 
@@ -83,51 +87,19 @@ class Bursts:
         rows: Rows,
         burst: Emitted,
         interval: Interval,
-        steps: int,
         **details: int,
     ) -> None:
         check_finite(burst)
+        steps = int(burst.passes.max())
         for row, (job, sequence) in enumerate(running.items()):
             runner.cache.extend(sequence, rows.tokens[row, len(sequence.tokens) : rows.lengths[row] - 1].tolist())
             job.note_time(decode_s=interval.seconds)
+            if held := rows.sampling.processor_states:
+                job.processor_states = jax.tree.map(itemgetter(row), held.states)
         self._engine.step_s[loop, len(running)] = interval.seconds / steps
         if self._engine.trace:
-            details |= {"rows": len(running), "tokens": int(burst.counts.sum())}
+            details |= {"rows": len(running), "tokens": int(burst.counts.sum()), "passes": steps}
             self._engine.trace.add("decode", interval.start, interval.end, **details)
-
-
-def rows_of(jobs: Sequence[Job], rows: int, capacity: int) -> Rows:
-    """The jobs as the first rows of a batch. The others are done from the start."""
-
-    # NumPy's arrays stand in for JAX's, and reach the device with the call.
-    def column(values: list[float], dtype: type) -> Any:
-        return np.array(values + values[:1] * (rows - len(jobs)), dtype)
-
-    def setting(name: str, dtype: type) -> Any:
-        return column([getattr(job.settings, name) for job in jobs], dtype)
-
-    tokens, lengths = np.zeros((rows, capacity), np.int32), np.ones(rows, np.int32)
-    stop_ids = np.full((rows, bucket(max(len(job.stop_ids) for job in jobs), 16)), -1, np.int32)
-    for row, job in enumerate(jobs):
-        history = job.tokens
-        tokens[row, : len(history)], lengths[row] = history, len(history)
-        stop_ids[row, : len(job.stop_ids)] = list(job.stop_ids)
-    sampling = Sampling(
-        Truncation(
-            setting("temperature", np.float32),
-            setting("top_k", np.int32),
-            # Top-p 0 keeps the best token, as any very small share does.
-            np.maximum(setting("top_p", np.float32), np.float32(1e-30)),
-            setting("min_p", np.float32),
-        ),
-        setting("repeat_penalty", np.float32),
-        column(
-            [_ALL_TOKENS if job.settings.repeat_last_n < 0 else job.settings.repeat_last_n for job in jobs], np.int32
-        ),
-        setting("seed", np.uint64).view(np.uint32).reshape(rows, 2),
-    )
-    limits = column([job.limit for job in jobs], np.int32)
-    return Rows(tokens, lengths, limits, stop_ids, np.arange(rows) >= len(jobs), sampling)  # type: ignore[arg-type]
 
 
 def top_of(jobs: Sequence[Job], vocabulary: int) -> int:
@@ -140,8 +112,6 @@ def check_finite(burst: Emitted) -> None:
     emitted = np.arange(burst.tokens.shape[1]) < burst.counts[:, None]
     if np.isnan(burst.scores.logprobs[emitted]).any():
         raise ComputeError("the model's logits are NaN or infinite")
-    if np.isnan(burst.sampling_logprobs[emitted]).any():
-        raise JitneyError("the logits processors left NaN, or no token to choose")
 
 
 def tokens_of(burst: Emitted, row: int, top: int) -> Iterator[tuple[int, float, float, Alternatives]]:

@@ -7,41 +7,63 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jitney.decode.processors import States
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.runner import Interval
-from jitney.engine.generation.stops import StopMatcher
+from jitney.engine.generation.grammars import matcher_for
+from jitney.engine.generation.stops import StopMatcher, spelled_controls
 from jitney.engine.results import Alternatives, FinishReason, Route, Speculation, Timings, Token, Turn
-from jitney.engine.settings import Settings, checked_ids, real, says_stop
+from jitney.engine.settings import Settings, checked_ids, real, says_stop, whole
 from jitney.model.errors import JitneyError
-from jitney.model.text.chat import ChatPrompt
+from jitney.model.text.chat import ChatPrompt, checked_arguments
+from jitney.model.text.piecewise import TooManyTokens
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ChatPrompt
 OnToken = Callable[[Token], object]
 
 
-def encode_prompt(engine: Engine, prompt: Prompt, parse_special: bool = False, index: int | None = None) -> ChatPrompt:
+def encode_prompt(
+    engine: Engine,
+    prompt: Prompt,
+    parse_special: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    index: int | None = None,
+) -> ChatPrompt:
     """The ids of text, ids or chat messages, if they leave room to answer, and where a checkpoint would serve best."""
-    tokenizer = engine.model.tokenizer
+    tokenizer, most = engine.model.tokenizer, engine.context - 1
+    name = "the prompt" if index is None else f"prompt {index}"
+
+    def refusal(count: object) -> JitneyError:
+        return JitneyError(
+            f"{name} has {count} tokens; with a context of {engine.context} it must have from 1 to {most}, "
+            "to leave room for an answer"
+        )
+
     if isinstance(prompt, bytes | Mapping) or not (isinstance(prompt, ChatPrompt) or hasattr(prompt, "__len__")):
         raise JitneyError(f"a prompt is text, a list of ids or a list of messages, not {type(prompt).__name__}")
     given: Any = prompt
-    if isinstance(prompt, str):
-        given = tokenizer.encode(prompt, parse_special=parse_special) if prompt else []
-    elif not isinstance(prompt, ChatPrompt) and len(prompt) and isinstance(prompt[0], Mapping):
-        given = tokenizer.encode_chat(given)
+    is_chat = not isinstance(prompt, ChatPrompt) and len(prompt) and isinstance(prompt[0], Mapping)
+    if chat_template_kwargs and not is_chat:
+        raise JitneyError(f"chat_template_kwargs needs a list of messages, which {name} is not")
+    try:
+        if is_chat:
+            given = tokenizer.encode_chat(given, most=most, **checked_arguments(chat_template_kwargs))
+        elif isinstance(prompt, str):
+            given = tokenizer.encode(prompt, parse_special=parse_special, most=most) if prompt else []
+    except TooManyTokens as error:
+        raise refusal(error.count) from None
     ids = given.tokens if isinstance(given, ChatPrompt) else given
-    if not 0 < len(ids) < engine.context:
-        name = "the prompt" if index is None else f"prompt {index}"
-        raise JitneyError(
-            f"{name} has {len(ids)} tokens; with a context of {engine.context} it must have from 1 to "
-            f"{engine.context - 1}, to leave room for an answer"
-        )
+    if not 0 < len(ids) <= most:
+        raise refusal(len(ids))
     history = min(given.history, len(ids) - 1) if isinstance(given, ChatPrompt) else len(ids) - 1
     return ChatPrompt(checked_ids(ids, engine.network.vocab_size), history)
 
 
 class Job:
-    """`turn` is None until the job has ended. `cancel` may be called from any thread."""
+    """`turn` is None until the job has ended. `cancel` may be called from any thread.
+
+    A job that fails by itself, as when no token is left to choose, ends as cancelled and has an `error`.
+    """
 
     def __init__(
         self,
@@ -54,6 +76,8 @@ class Job:
     ) -> None:
         self.prompt, self.settings = prompt, settings
         self.turn: Turn | None = None
+        self.error: JitneyError | None = None
+        self.processor_states: States | None = None
         self.generated: list[Token] = []
         self.text = ""
         self.streamed = True  # whether the caller may read the text before the turn ends
@@ -63,17 +87,21 @@ class Job:
         wanted = engine.context if settings.max_tokens is None else len(prompt.tokens) + settings.max_tokens
         self.limit = min(wanted, engine.context)
         self._at_limit: FinishReason = "context" if settings.max_tokens is None or wanted > self.limit else "length"
-        own = () if settings.ignore_eos else engine.model.tokenizer.stop_ids
-        self.stop_ids = frozenset({*own, *checked_ids(settings.stop_tokens, engine.network.vocab_size)})
-        if settings.top_logprobs > engine.network.vocab_size:
+        tokenizer, vocabulary = engine.model.tokenizer, engine.network.vocab_size
+        own = () if settings.ignore_eos else tokenizer.stop_ids
+        self.stop_ids = frozenset({*own, *checked_ids(settings.stop_tokens, vocabulary)})
+        for token, _ in settings.logit_bias:
+            whole("an id in logit_bias", token, 0, vocabulary - 1)
+        self.matcher = matcher_for(settings, tokenizer, vocabulary, len(prompt.tokens), self.stop_ids)
+        if settings.top_logprobs > vocabulary:
             raise JitneyError(f"top_logprobs is {settings.top_logprobs}, more than the model has tokens")
         self.finish_reason: FinishReason | None = "length" if settings.max_tokens == 0 else None
         self._trace, self._on_token, self._cancel, self._cancelled = engine.trace, on_token, cancel, False
         self._deadline = (
             math.inf if timeout is None else time.monotonic() + real("timeout", timeout, -math.inf, math.inf)
         )
-        self._detokenizer = engine.model.tokenizer.stream(prompt.tokens)
-        self._stops = StopMatcher(settings.stop)
+        self._detokenizer = tokenizer.stream(prompt.tokens)
+        self._stops = StopMatcher(settings.stop, spelled_controls(settings.stop, tokenizer))
 
     @property
     def tokens(self) -> list[int]:
@@ -98,7 +126,9 @@ class Job:
         return self.finish_reason is not None
 
     def deliver(self, token_id: int, logprob: float, sampling_logprob: float, top: Alternatives) -> None:
-        text = "" if token_id in self.stop_ids else self._stops.push(self._detokenizer.push(token_id))
+        if math.isnan(sampling_logprob):
+            return self._fail()
+        text = self._stops.push("" if token_id in self.stop_ids else self._detokenizer.push(token_id), token_id)
         ended = token_id in self.stop_ids or self._stops.stopped
         if ended or len(self.prompt.tokens) + len(self.generated) + 1 >= self.limit:
             text += self._rest()
@@ -128,6 +158,7 @@ class Job:
     def conclude(self, route: Route, load_s: float) -> None:
         assert self.finish_reason is not None and self.settings.seed is not None
         settings, generated = self.settings, self.generated
+        self.matcher = self.processor_states = None
         self.turn = Turn(
             text=self.text,
             tokens=[token.id for token in generated],
@@ -143,6 +174,20 @@ class Job:
             top_logprobs=[token.top_logprobs for token in generated] if settings.top_logprobs else None,
             speculation=self.speculation,
         )
+
+    def _fail(self) -> None:
+        if self.matcher and self.matcher.error:
+            self.error = JitneyError(f"the constraint failed after {len(self.generated)} tokens: {self.matcher.error}")
+        else:
+            self.error = JitneyError("the logit bias and the logits processors left NaN, or no token to choose")
+        self.cancel()
+
+    def result(self) -> Turn:
+        """The turn of a job that has ended. Raises its error, if it has one."""
+        if self.error:
+            raise self.error
+        assert self.turn is not None
+        return self.turn
 
     def _rest(self) -> str:
         """The text that was being held back."""

@@ -60,15 +60,18 @@ class Speculator:
         if self._gate(runner, running):
             bursts.compile(runner, running)
 
-    def run(self, bursts: Bursts, runner: Runner, running: Running) -> Emitted | None:
-        """One burst, or None after a step that only prefilled the draft model."""
+    def run(self, bursts: Bursts, runner: Runner, running: Running) -> tuple[Running, Emitted | None]:
+        """One burst, and the jobs that it served. Those whose draft model must first catch up get a chunk of that."""
         gate, progress = self._gate(runner, running), self._progress(bursts, runner, running)
         if gate and not all(job.generated for job in running):
             gate.begin_turn()
         drafting = gate is None or gate.drafting
         if drafting and runner.draft and (lagging := self._lagging(runner.draft, running, progress)):
             bursts.prefill(runner.draft, lagging, "draft prefill")
-            return None
+            others = {job: running[job] for job in running if job.generated and job not in lagging}
+            if not any(job.streamed for job in others):
+                return {}, None
+            return self.run(bursts, runner, others)
         # The gate does not time catching up. It grows with the plain stretch before it, so counting it against the
         # probe that follows would keep drafting off for good.
         start, compile_s = self.clock(), runner.programs.compile_s
@@ -76,10 +79,10 @@ class Speculator:
             burst, control = self._speculate(bursts, runner, running, progress)
         else:
             burst = bursts.decode(runner, running)
-            control = progress.control.idled(burst.counts)
+            control = progress.control.idled(burst.passes)
         if gate:
-            rounds, proposals = control.rounds - progress.control.rounds, control.proposals - progress.control.proposals
-            counts = int(rounds.max()), int(burst.counts.sum()), int(proposals.max())
+            proposals = control.proposals - progress.control.proposals
+            counts = int(burst.passes.max()), int(burst.counts.sum()), int(proposals.max())
             gate.record(self.clock() - start, *counts, compiled=runner.programs.compile_s > compile_s)
         for row, job in enumerate(running):
             self._controls[job] = jax.tree.map(itemgetter(row), control)
@@ -90,7 +93,7 @@ class Speculator:
             )
         if (progress.rows.lengths + burst.counts).max() > self._limit + 1:
             self._engine.notify(f"the draft's context is {self._limit} tokens; longer texts go on without drafts")
-        return burst
+        return running, burst
 
     def release(self, job: Job) -> None:
         """Hears that a job has ended, before its turn is put together."""
@@ -127,11 +130,12 @@ class Speculator:
         inputs, options = self._arguments(bursts, runner, running, before)
         results, interval = runner.run(speculate, list(running.values()), bursts.rows, *inputs, **options)
         after, burst, draft_lengths = results
-        rounds, drafted, accepted = (
-            getattr(after.control, name) - getattr(before.control, name) for name in ("rounds", "drafted", "accepted")
+        drafted, accepted = (
+            after.control.drafted - before.control.drafted,
+            after.control.accepted - before.control.accepted,
         )
         details = {"drafted": int(drafted.sum()), "accepted": int(accepted.sum())}
-        bursts.commit(runner, speculate, running, after.rows, burst, interval, int(rounds.max()), **details)
+        bursts.commit(runner, speculate, running, after.rows, burst, interval, **details)
         if draft := runner.draft:
             for row, job in enumerate(running):
                 _, sequence = self._sequences[job]

@@ -39,5 +39,5 @@ def _pieces(batch: Batch, job: Job) -> Generator[str, None, None]:
                 tokens, characters = tokens + 1, characters + len(token.text)
                 if token.text:
                     yield token.text
-    if rest := job.text[characters:]:
+    if rest := job.result().text[characters:]:
         yield rest
