@@ -28,6 +28,7 @@ from jitney.model.ops.xla import XlaOps
 from jitney.model.saving import checkpoint_of
 from jitney.model.state import State
 from jitney.model.text.export import gguf_vocabulary
+from jitney.model.transformer import outline
 
 
 def served_logprobs(session: jitney.Session, windows: np.ndarray, vocabulary: int) -> jax.Array:
@@ -87,8 +88,8 @@ def save(draft: jitney.Model, weights: Weights, path: Path, kind: str) -> None:
 
 
 def shortened(model: jitney.Model, layers: int) -> jitney.Model:
-    config = replace(model.config, layer_kinds=model.config.layer_kinds[:layers])
-    blocks = jax.tree.map(lambda stack: stack[: layers // config.period], model.weights["blocks"])
+    config = replace(model.config, layer_specs=model.config.layer_specs[:layers])
+    blocks = jax.tree.map(lambda stack, like: stack[: len(like)], model.weights["blocks"], outline(config)[0]["blocks"])
     return replace(model, config=config, weights=model.weights | {"blocks": blocks})
 
 
@@ -133,9 +134,9 @@ def distill(args: argparse.Namespace) -> None:
     if difference := target.tokenizer.disagreement(draft.tokenizer):
         raise jitney.JitneyError(f"the tokenizers differ: {difference}")
     if args.layers is not None:
-        if not 0 < args.layers <= draft.config.layers or args.layers % draft.config.period:
+        if not 0 < args.layers <= draft.config.layers or args.layers % len(draft.config.stacks):
             raise jitney.JitneyError(
-                f"--layers must be a multiple of {draft.config.period}, up to {draft.config.layers}"
+                f"--layers must be a multiple of {len(draft.config.stacks)}, up to {draft.config.layers}"
             )
         draft = shortened(draft, args.layers)
     ids, length = target.tokenizer.encode(args.text.read_text(encoding="utf-8")), args.window + 1

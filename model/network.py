@@ -1,32 +1,34 @@
-"""A model's forward: pure functions of the weights and the state."""
+"""A model's forward as pure functions of the back end, the weights and the state: what the compiled loops call."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jitney.model.architectures import ARCHITECTURES
-from jitney.model.config import Config
-from jitney.model.layers.basic import Hidden, Step
-from jitney.model.layers.deltanet import deltanet_arrays
-from jitney.model.layers.ends import Ends
+from jitney.model.config import Config, Hidden, LayerSpec
+from jitney.model.layers.step import Step
 from jitney.model.ops.base import Live, Ops
-from jitney.model.state import PoolSpec, State, StateSpec, live_mask
-from jitney.model.weights.packed import Packed
+from jitney.model.stacks import Weights, layer_weights
+from jitney.model.state import State, StateSpec, live_mask
+from jitney.model.taps import Captured, Edits
+from jitney.model.transformer import Layer, Tokens, Transformer
 
-Weights = dict[str, Any]
+__all__ = ["Network", "Weights", "with_edits"]
+
 Counts = Int[Array, "B"] | None
-Index = Int[Array, ""] | int
-_Wanted = Literal["state", "output", "layers"]
-_Rotations = list[Float[Array, "B T 2 R"]]
+_EDITS = "edits"
+
+
+def with_edits(weights: Weights, edits: Edits) -> Weights:
+    """Edits ride with the weights, so that every program that runs a `Network` applies them."""
+    return {**weights, _EDITS: edits} if edits else weights
 
 
 @dataclass(frozen=True)
 class Network:
-    """Hashable, so that it can be a static argument.
+    """A face over `Transformer`. Hashable, so that it can be a static argument.
 
     `counts` says how many of each row's tokens are real, the rest being padding. None means all of them.
     """
@@ -39,133 +41,71 @@ class Network:
         return self.config.vocab_size
 
     @property
-    def layer_kinds(self) -> tuple[str, ...]:
-        return self.config.layer_kinds
-
-    @property
-    def period(self) -> int:
-        return self.config.period
-
-    @property
     def state_spec(self) -> StateSpec:
-        config, recurrent = self.config, self.layer_kinds.count("deltanet")
-        shapes = deltanet_arrays(config.deltanet) if config.deltanet and recurrent else {}
-        arrays = tuple((name, recurrent, shape) for name, shape in shapes.items())
-        pool = PoolSpec("attention", config.layers - recurrent, config.kv_heads, config.head_size, config.head_size)
-        return StateSpec((pool,), arrays)
+        return self.config.state_spec
 
     def forward(
-        self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts = None
+        self, ops: Ops, weights: Weights, tokens: Tokens, state: State, counts: Counts = None
     ) -> tuple[Hidden, State]:
         """The hidden state after the final norm, and the state with each row's length advanced."""
-        hidden, state, _ = self._run(ops, weights, tokens, state, counts, wanted="output")
-        return hidden, state
+        return self.capture(ops, weights, tokens, state, (), counts)[:2]
 
-    def absorb(self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts) -> State:
-        """The state that `forward` returns, for which most of the last layer need not run."""
-        return self._run(ops, weights, tokens, state, counts, wanted="state")[1]
+    def capture(
+        self, ops: Ops, weights: Weights, tokens: Tokens, state: State, kinds: Collection[str], counts: Counts = None
+    ) -> tuple[Hidden, State, Captured]:
+        """What `forward` returns, and every layer's taps of these kinds, such as "attn.hook_z"."""
+        live = _live(tokens, counts)
+        return self._module(ops, weights).forward(tokens, state, live, weights.get(_EDITS, ()), kinds)
+
+    def prefill(self, ops: Ops, weights: Weights, tokens: Tokens, state: State, counts: Counts = None) -> State:
+        """The state that `forward` returns, without the work that only the hidden state needs."""
+        module, live = self._module(ops, weights), _live(tokens, counts)
+        step, x = module.embed(tokens, state, live, weights.get(_EDITS, ()), ())
+        last = max(n for n, spec in enumerate(self.config.layer_specs) if _keeps_state(spec))
+        # Outside the scan, the compiler drops what the last layer does after it has written its state.
+        for numbers in (range(last), range(last, last + 1)):
+            x, state, _ = module.layers(step, x, state, numbers)
+        return state.advanced(live.sum(1, dtype=jnp.int32))
+
+    absorb = prefill
 
     def hidden_states(
-        self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts = None
+        self, ops: Ops, weights: Weights, tokens: Tokens, state: State, counts: Counts = None
     ) -> tuple[Float[Array, "layers+1 B T D"], State]:
         """What enters each layer, and last what `forward` returns, as in transformers."""
-        hidden, state, inputs = self._run(ops, weights, tokens, state, counts, wanted="layers")
-        return jnp.concatenate([jnp.stack(inputs, axis=1).reshape(-1, *hidden.shape), hidden[None]]), state
+        hidden, state, captured = self.capture(ops, weights, tokens, state, ("hook_resid_pre",), counts)
+        return jnp.stack([*(captured[f"blocks.{n}.hook_resid_pre"] for n in range(self.config.layers)), hidden]), state
 
     def logits(self, ops: Ops, weights: Weights, hidden: Hidden, live: Live | None = None) -> Float[Array, "B T V"]:
-        step = Step(self.config, ops, jnp.ones(hidden.shape[:2], bool) if live is None else live)
-        return _ends(weights, Ends.logits, step, hidden)
+        """The head, for what `forward` returns. `live` marks the positions whose logits are wanted."""
+        return self._module(ops, weights).head(hidden, _live(hidden, None) if live is None else live)
 
-    def embed(
-        self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts = None
-    ) -> Hidden:
+    def unembed(self, ops: Ops, weights: Weights, x: Hidden, live: Live | None = None) -> Float[Array, "B T V"]:
+        """The logit lens: the final norm and then the head, for the residual stream of any layer."""
+        live = _live(x, None) if live is None else live
+        step = Step(self.config, ops, self._module(ops, weights).scope, live)
+        return self.logits(ops, weights, step.norm("output_norm", x), live)
+
+    def embed(self, ops: Ops, weights: Weights, tokens: Tokens, state: State) -> Hidden:
         """What enters the first layer."""
-        return _ends(weights, Ends.embed, self._step(ops, tokens, counts), tokens, state.positions(tokens.shape[1]))
+        return self._module(ops, weights).embed(tokens, state, _live(tokens, None), (), ())[1]
 
     def layer(
-        self, ops: Ops, weights: Weights, x: Hidden, state: State, repeat: Index, place: int = 0, counts: Counts = None
+        self, ops: Ops, weights: Weights, tokens: Tokens, x: Hidden, state: State, number: Array, spec: LayerSpec
     ) -> tuple[Hidden, State]:
-        """Layer `repeat * period + place` by itself. `repeat` may be traced; `place` is static. Lengths do not move."""
-        step, group = self._step(ops, x, counts), self._groups(weights)[place]
-        arrays = jax.tree.map(lambda stack: jnp.asarray(stack)[repeat], _arrays(group))
-        return self._layer(step, self._rotations(step, state), _at(group, arrays, repeat), x, state, repeat, place)
+        """One layer by itself. `number` may be traced, so the caller gives its `spec`. Lengths do not move."""
+        step, _ = self._module(ops, weights).embed(tokens, state, _live(tokens, None), (), ())
+        own = layer_weights(self.config, weights["blocks"], spec, number)
+        return Layer(spec).apply({"params": own}, step, number, x, state)[:2]  # type: ignore[return-value]
 
-    def _run(
-        self, ops: Ops, weights: Weights, tokens: Int[Array, "B T"], state: State, counts: Counts, wanted: _Wanted
-    ) -> tuple[Hidden, State, list[Float[Array, "repeats B T D"]]]:
-        step, groups = self._step(ops, tokens, counts), self._groups(weights)
-        rotations = self._rotations(step, state)
-        repeats = jnp.arange(self.config.layers // self.period, dtype=jnp.int32)
-
-        # Only the cache changes from layer to layer. As `xs` it would be copied, and so would packed weights.
-        def run_period(carry: tuple[Hidden, Any], sliced: tuple[Array, list[Weights]]) -> tuple[Any, list[Hidden]]:
-            (x, cache), (repeat, arrays), inputs = carry, sliced, []
-            current = replace(state, cache=cache)
-            for place, group in enumerate(_at(groups, arrays, repeat)):
-                inputs.append(x)
-                may_be_last = wanted == "state" and place == self.period - 1
-                own = replace(step, output_wanted=repeat < len(repeats) - 1) if may_be_last else step
-                x, current = self._layer(own, rotations, group, x, current, repeat, place)
-            return (x, current.cache), inputs if wanted == "layers" else []
-
-        x = _ends(weights, Ends.embed, step, tokens, state.positions(tokens.shape[1]))
-        (x, cache), inputs = lax.scan(run_period, (x, state.cache), (repeats, _arrays(groups)))
-        advance = jnp.full(tokens.shape[:1], tokens.shape[1], jnp.int32) if counts is None else counts
-        return _ends(weights, Ends.norm, step, x), replace(state, cache=cache).advanced(advance), inputs
-
-    def _layer(
-        self, step: Step, rotations: _Rotations, weights: Weights, x: Hidden, state: State, repeat: Index, place: int
-    ) -> tuple[Hidden, State]:
-        config, kind = self.config, self.config.layer_kinds[place]
-        alike = [(other == "deltanet") == (kind == "deltanet") for other in self.layer_kinds[: self.period]]
-        index = repeat if sum(alike) == 1 else repeat * sum(alike) + sum(alike[:place])
-        step = replace(step, index=index, rotation=rotations[0] if rotations else None)
-        if config.window:
-            windows = [
-                config.window * (other == "sliding_attention") for other in self.layer_kinds[place :: self.period]
-            ]
-            step = replace(step, window=jnp.array(windows, jnp.int32)[repeat])
-            if config.sliding_rope:
-                step = replace(step, rotation=jnp.where(step.window > 0, rotations[1], rotations[0]))
-        block = ARCHITECTURES[config.architecture].block(kind)
-        x, state = block.apply({"params": weights}, step, x, state)
-        return x, state  # type: ignore[return-value]
-
-    def _step(self, ops: Ops, like: Array, counts: Counts) -> Step:
-        live = jnp.ones(like.shape[:2], bool) if counts is None else live_mask(counts, like.shape[1])
-        return Step(self.config, ops, live)
-
-    def _rotations(self, step: Step, state: State) -> _Rotations:
-        positions = state.positions(step.live.shape[1])
-        with jax.named_scope("rotation"):
-            return [
-                step.ops.rotation(positions, jnp.asarray(rope.frequencies(self.long_rope)), step.live, gain=rope.gain)
-                for rope in (self.config.rope, self.config.sliding_rope)
-                if rope
-            ]
-
-    def _groups(self, weights: Weights) -> list[Weights]:
-        blocks = weights["blocks"]
-        return [blocks] if self.period == 1 else [blocks[str(place)] for place in range(self.period)]
+    def _module(self, ops: Ops, weights: Weights) -> Any:
+        return Transformer(self.config, ops, self.long_rope, parent=None).bind({"params": weights})
 
 
-def _ends(weights: Weights, method: Any, *arguments: Any) -> Any:
-    return Ends().apply({"params": weights}, *arguments, method=method)
+def _live(like: Array, counts: Counts) -> Live:
+    return jnp.ones(like.shape[:2], bool) if counts is None else live_mask(counts, like.shape[1])
 
 
-def _is_packed(node: Any) -> bool:
-    return isinstance(node, Packed)
-
-
-def _arrays(stacks: Any) -> Any:
-    """The tree without its packed leaves."""
-    return jax.tree.map(lambda leaf: None if _is_packed(leaf) else leaf, stacks, is_leaf=_is_packed)
-
-
-def _at(stacks: Any, arrays: Any, index: Index) -> Any:
-    """One layer's weights: `arrays`, which are already sliced, and the packed stacks addressed at `index`."""
-
-    def pick(stack: Any, array: Any) -> Any:
-        return stack.at(jnp.asarray(index, jnp.int32)) if _is_packed(stack) else array
-
-    return jax.tree.map(pick, stacks, arrays, is_leaf=_is_packed)
+def _keeps_state(spec: LayerSpec) -> bool:
+    kept = spec.mixer.state_spec
+    return bool(kept.recurrent) or any(pool.layers for pool in kept.pools)

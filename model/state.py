@@ -93,6 +93,17 @@ class State:
         cache = replace(self.cache, keys=self.cache.keys | {pool: keys}, values=self.cache.values | {pool: values})
         return replace(self, cache=cache)
 
+    def widened(self, capacity: int) -> "State":
+        """For rows that own their pages, as `empty` gives them: the same rows with room for `capacity` positions."""
+        rows, width = self.table.shape
+        more = max(0, pages_for(capacity) - width)
+        keys, values = jax.tree.map(
+            lambda pool: jnp.pad(pool, [(0, 0), (0, 0), (0, rows * more), (0, 0), (0, 0)]),
+            (self.cache.keys, self.cache.values),
+        )
+        added = rows * width + jnp.arange(rows * more, dtype=jnp.int32).reshape(rows, more)
+        return replace(self, cache=replace(self.cache, keys=keys, values=values), table=jnp.hstack([self.table, added]))
+
     def positions(self, tokens: int) -> Int[Array, "B T"]:
         """Where the next `tokens` tokens of each row go."""
         return self.lengths[:, None] + jnp.arange(tokens, dtype=jnp.int32)

@@ -1,18 +1,19 @@
-"""The weight tree: where each of a checkpoint's tensors goes in it, and building it."""
+"""The weight tree: which of a checkpoint's tensors fills each weight that the module declares, and building it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from jitney.model.architectures import ARCHITECTURES
-from jitney.model.architectures.common.gguf_config import rope_tensors
+from jitney.model.architectures.common.architecture import Fused
+from jitney.model.architectures.common.gguf_rope import rope_tensors
 from jitney.model.config import Config
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
-from jitney.model.layers.ends import end_slots
-from jitney.model.layers.slots import Slot
-from jitney.model.network import Weights
+from jitney.model.stacks import Weights, stack_path
+from jitney.model.transformer import outline
 from jitney.model.weights.aligned import aligned_empty
 from jitney.model.weights.pack import pack
 from jitney.model.weights.packed import Packed
@@ -20,43 +21,89 @@ from jitney.model.weights.packed import Packed
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor, or the same tensor of several layers, and the path of the group that holds its modules."""
+    """One tensor, or the same tensor of several layers. It fills `leaf` of each module in `parts`.
+
+    With several parts it is fused: its rows are `groups` runs, each holding a share of every part's rows in turn.
+    """
 
     name: str  # without the layer
-    slot: Slot
-    group: tuple[str, ...] = ()
-    layers: range | None = None
+    leaf: str
+    parts: dict[str, tuple[int, ...]]  # the shape of each
+    groups: int = 1
+    path: tuple[str, ...] = ()  # of the modules, in the tree
+    layers: tuple[int, ...] | None = None
+    optional: bool = False  # a matrix's bias
 
     @property
     def tensor_names(self) -> list[str]:
         return [self.name] if self.layers is None else [f"blk.{layer}.{self.name}" for layer in self.layers]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shapes = list(self.parts.values())
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+
+def with_biases(config: Config, names: Collection[str]) -> Config:
+    """A matrix has a bias if the checkpoint has one for it, in any layer of its stack."""
+    biased: dict[int, frozenset[str]] = {}
+    for stack, layers in config.stacks.items():
+        prefixes = tuple(f"blk.{layer}." for layer in layers)
+        stems = {
+            name[:-5].split(".", 2)[2] for name in names if name.endswith(".bias") and name[:-5].startswith(prefixes)
+        }
+        parts = {fused.name: fused.parts for fused in _fused(config, layers)}
+        biased[stack] = frozenset(module for stem in stems for module in parts.get(stem, (stem,)))
+    return replace(config, layer_specs=tuple(replace(spec, biases=biased[spec.stack]) for spec in config.layer_specs))
+
 
 def entries(config: Config) -> Iterator[Entry]:
-    """Every tensor that a model of this configuration can have."""
-    for name, slot in end_slots(config).items():
-        yield Entry(name, slot)
-    for place, kind in enumerate(config.layer_kinds[: config.period]):
-        group = ("blocks",) if config.period == 1 else ("blocks", str(place))
-        for name, slot in ARCHITECTURES[config.architecture].slots(config, kind).items():
-            yield Entry(name, slot, group, range(place, config.layers, config.period))
+    """Every tensor that a model of this configuration has."""
+    shapes = outline(config)[0]
+    yield from _entries(config, {name: leaves for name, leaves in shapes.items() if name != "blocks"})
+    for stack, layers in config.stacks.items():
+        path = stack_path(config, stack)
+        yield from _entries(config, subtree(shapes, path), path, layers)
+
+
+def subtree(weights: Weights, path: Sequence[str]) -> Any:
+    """What is at `path`, or an empty dict."""
+    for key in path:
+        weights = weights.get(key, {})
+    return weights
+
+
+def _fused(config: Config, layers: tuple[int, ...] | None) -> Sequence[Fused]:
+    return ARCHITECTURES[config.architecture].fused(config.layer_specs[layers[0]]) if layers else ()
+
+
+def _entries(
+    config: Config, modules: Weights, path: tuple[str, ...] = (), layers: tuple[int, ...] | None = None
+) -> Iterator[Entry]:
+    fusions, aliases = _fused(config, layers), ARCHITECTURES[config.architecture].aliases
+    alone = [Fused(name, (name,)) for name in modules if not any(name in fused.parts for fused in fusions)]
+    for fused in (*fusions, *alone):
+        leaves = modules[fused.parts[0]]
+        for leaf in sorted(leaves, key="bias".__eq__):
+            name = f"{fused.name}.{'bias' if leaf == 'bias' else 'weight'}"
+            parts = {module: modules[module][leaf].shape[layers is not None :] for module in fused.parts}
+            optional = leaf == "bias" and "kernel" in leaves
+            yield Entry(aliases.get(name, name), leaf, parts, fused.groups, path, layers, optional)
 
 
 def match(config: Config, tensors: Mapping[str, Tensor], source: str) -> list[Entry]:
-    """The entries that `tensors` fill. Refuses a tensor that is missing, misshapen or left over."""
-    found, left = [], dict.fromkeys(name for name in tensors if name not in rope_tensors(config.rope))
-    for entry in entries(config):
-        if entry.slot.optional and not any(name in tensors for name in entry.tensor_names):
-            continue
+    """The entries, which `tensors` fill. Refuses a tensor that is missing, misshapen or left over."""
+    found, constants = list(entries(config)), rope_tensors(config)
+    left = dict.fromkeys(name for name in tensors if name not in constants)
+    for entry in found:
         for name in entry.tensor_names:
             if name not in tensors:
                 raise JitneyError(f"{source} lacks the tensor {name}")
-            if tensors[name].shape != entry.slot.shape:
+            if tensors[name].shape != entry.shape:
                 raise JitneyError(
-                    f"{source}: {name} has shape {tensors[name].shape}, but its settings call for {entry.slot.shape}"
+                    f"{source}: {name} has shape {tensors[name].shape}, but its settings call for {entry.shape}"
                 )
             del left[name]
-        found.append(entry)
     if left:
         raise JitneyError(
             f"{source} has the tensor {next(iter(left))!r}, which is no part of the {config.architecture} architecture "
@@ -69,15 +116,15 @@ def build(found: Sequence[Entry], tensors: Mapping[str, Tensor], *, dense: bool)
     weights: Weights = {}
     for entry in found:
         group = weights
-        for key in entry.group:
+        for key in entry.path:
             group = group.setdefault(key, {})
-        for module in entry.slot.parts:
-            stack = [_part(tensors[name], entry.slot, module) for name in entry.tensor_names]
-            if entry.slot.leaf == "kernel" and not dense:
+        for module in entry.parts:
+            stack = [_part(tensors[name], entry, module) for name in entry.tensor_names]
+            if entry.leaf == "kernel" and not dense:
                 leaf: Packed | np.ndarray = pack(stack)
             else:
                 leaf = _dense(stack)[0] if entry.layers is None else _dense(stack)
-            group.setdefault(module, {})[entry.slot.leaf] = leaf
+            group.setdefault(module, {})[entry.leaf] = leaf
     return weights
 
 
@@ -88,15 +135,15 @@ def _dense(stack: Sequence[Tensor]) -> np.ndarray:
     return array
 
 
-def _part(tensor: Tensor, slot: Slot, module: str) -> Tensor:
+def _part(tensor: Tensor, entry: Entry, module: str) -> Tensor:
     """The rows of a fused tensor that are `module`'s. A quantized row is whole blocks, so they stay quantized."""
-    if len(slot.parts) == 1:
+    if len(entry.parts) == 1:
         return tensor
-    start = sum(list(slot.parts.values())[: list(slot.parts).index(module)])
+    shares, own = [shape[0] // entry.groups for shape in entry.parts.values()], list(entry.parts).index(module)
 
     def read() -> np.ndarray:
         rows = tensor.read()
-        runs = rows.reshape(slot.groups, -1, *rows.shape[1:])
-        return runs[:, start : start + slot.parts[module]].reshape(-1, *rows.shape[1:])
+        runs = rows.reshape(entry.groups, -1, *rows.shape[1:])
+        return runs[:, sum(shares[:own]) : sum(shares[: own + 1])].reshape(-1, *rows.shape[1:])
 
-    return replace(tensor, shape=(slot.groups * slot.parts[module], *tensor.shape[1:]), read=read)
+    return replace(tensor, shape=entry.parts[module], read=read)

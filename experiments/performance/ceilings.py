@@ -62,9 +62,8 @@ def products_per_token(model: jitney.Model, scoring: bool) -> int:
     """Multiply-adds with weights. Prefill has no output head, and of the last layer only the keys and values."""
     config = model.config
     layer = sum(math.prod(matrix.shape) for matrix in _matrices(model))
-    last = (
-        layer + config.vocab_size * config.width if scoring else 2 * config.kv_heads * config.head_size * config.width
-    )
+    pool = config.state_spec.pools[0]
+    last = layer + config.vocab_size * config.width if scoring else 2 * pool.kv_heads * pool.key_size * config.width
     return (config.layers - 1) * layer + last
 
 

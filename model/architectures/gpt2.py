@@ -1,19 +1,22 @@
 """GPT-2: learned positions, layer norms, and a plain feed-forward layer."""
 
-from functools import partial
-
-import numpy as np
-
-from jitney.model.architectures.common.architecture import Architecture
-from jitney.model.architectures.common.gguf_config import OWN, read_config
+from jitney.model.architectures.common.architecture import QKV, Architecture
+from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_config import translate_activation
-from jitney.model.architectures.common.translation import Translation, rearranged
-from jitney.model.layers.decoder import Decoder, decoder_slots
-from jitney.model.layers.feed_forward import plain, plain_slots
+from jitney.model.architectures.common.hyperparameters import Hyperparameters
+from jitney.model.architectures.common.translation import Translation, transposed
+from jitney.model.config import Config, LayerSpec
+
+BIASES = ("attn_qkv.bias", "attn_output.bias", "ffn_up.bias", "ffn_down.bias")
+
+
+def configure(file: Hyperparameters) -> Config:
+    layer = LayerSpec(file.attention(rope=None), file.feed_forward("gelu_tanh", gated=False))
+    return file.config(file.repeated(layer), centred_norms=True, learned_positions=True)
 
 
 def translate(model: Translation) -> None:
-    hf = model.hf
+    hf = model.settings
     hf.only("scale_attn_by_inverse_layer_idx", False)
     hf.only("add_cross_attention", False)
     width = hf.integer("n_embd", 768)
@@ -29,15 +32,12 @@ def translate(model: Translation) -> None:
         model.metadata[OWN + "attention_scale"] = 1.0
     translate_activation(model, "activation_function", "gelu_new")
     # Hugging Face stores these as [in, out].
-    matrices = r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight"
-    model.change(matrices, lambda tensor: rearranged(tensor, np.transpose, tensor.shape[::-1]))
+    model.change(r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", transposed)
 
 
 ARCHITECTURE = Architecture(
     name="gpt2",
-    configure=partial(read_config, activation="gelu_tanh", centred_norms=True, rotary=False),
-    slots=lambda config, kind: decoder_slots(config, fused=True) | plain_slots(config),
-    block=partial(Decoder, feed_forward=plain),
+    configure=configure,
     model_types={"gpt2": {"tie_word_embeddings": True}},
     translate=translate,
     renames={
@@ -51,5 +51,6 @@ ARCHITECTURE = Architecture(
         "mlp.c_proj": "ffn_down",
         "ln_f": "output_norm",
     },
-    llama_cpp_reads=("attn_qkv.bias", "attn_output.bias", "ffn_up.bias", "ffn_down.bias"),
+    fused=lambda layer: (QKV,),
+    llama_cpp_reads=BIASES,
 )

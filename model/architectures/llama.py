@@ -1,42 +1,60 @@
-"""Llama, and Mistral, which adds a sliding window."""
+"""Llama; Mistral, which adds a sliding window; and Mixtral, whose feed-forward layer is a mixture of experts."""
 
-from functools import partial
-
+from jitney.model.architectures.common import hf_config, hf_experts
 from jitney.model.architectures.common.architecture import Architecture
-from jitney.model.architectures.common.gguf_config import LLAMA3_DIVISORS, read_config
-from jitney.model.architectures.common.hf_config import translate_decoder, translate_window
-from jitney.model.architectures.common.translation import Translation, rearranged
-from jitney.model.layers.decoder import Decoder, decoder_slots
-from jitney.model.layers.feed_forward import gated_slots
+from jitney.model.architectures.common.gguf_rope import LLAMA3_DIVISORS
+from jitney.model.architectures.common.hyperparameters import MAX_EXPERTS, Hyperparameters
+from jitney.model.architectures.common.translation import Translation
+from jitney.model.config import Config, LayerSpec
 
-_BIASED = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+BIASES = tuple(
+    f"{name}.bias" for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+)
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-6, "sliding_window": 4096}
+_MIXTRAL = {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "sliding_window": None,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+
+
+def configure(file: Hyperparameters) -> Config:
+    feed_forward = file.mixture(width_key="feed_forward_length") if file.raw("expert_count") else file.feed_forward()
+    return file.config(file.repeated(LayerSpec(file.attention(rope=file.rope(interleaved=True)), feed_forward)))
 
 
 def translate(model: Translation) -> None:
-    translate_decoder(model)
-    if model.hf.raw("model_type") == "mistral":
-        model.hf.only("layer_types", None)
-        translate_window(model)
-    pairs = model.metadata["attention.key_length"] // 2
-    # Hugging Face rotates rows (i, i + pairs) of a head together; GGUF makes them neighbours.
-    interleave = partial(rearranged, move=lambda rows: rows.reshape(-1, 2, pairs, *rows.shape[1:]).swapaxes(1, 2))
-    model.change(r"\.attn_[qk]\.(weight|bias)", interleave)
+    hf = model.settings
+    hf_config.translate_decoder(model)
+    hf_config.interleave_rope(model)
+    if hf.raw("model_type") != "llama":
+        hf.only("layer_types", None)
+        hf_config.translate_window(model)
+    if hf.raw("model_type") == "mixtral":
+        hf_experts.translate_experts(model, "num_experts", "num_local_experts")
+        names = [f"block_sparse_moe.experts.{{}}.{part}.weight" for part in ("w1", "w3", "w2")]
+        hf_experts.stack_experts(model, names, model.metadata["expert_count"])
+
+
+def update(model: Translation) -> None:
+    """The first GGUF files of Mixtral have a tensor for each expert."""
+    if count := model.settings.integer("expert_count", 0, low=0, high=MAX_EXPERTS):
+        hf_experts.stack_experts(model, [f"ffn_{part}.{{}}.weight" for part in hf_experts.PARTS], count)
 
 
 ARCHITECTURE = Architecture(
     name="llama",
-    configure=partial(read_config, interleaved=True),
-    slots=lambda config, kind: decoder_slots(config) | gated_slots(config),
-    block=Decoder,
+    configure=configure,
     model_types={
         "llama": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
-        "mistral": {
-            "max_position_embeddings": 131072,
-            "num_key_value_heads": 8,
-            "rms_norm_eps": 1e-6,
-            "sliding_window": 4096,
-        },
+        "mistral": _MISTRAL,
+        "mistral3": _MISTRAL | {"tie_word_embeddings": True},  # the wrapper that also takes images
+        "mixtral": _MISTRAL | _MIXTRAL,
     },
     translate=translate,
-    llama_cpp_reads=(LLAMA3_DIVISORS, *(f"{name}.bias" for name in _BIASED)),
+    renames={**hf_experts.RENAMES, "block_sparse_moe.gate": "ffn_gate_inp"},
+    update=update,
+    llama_cpp_reads=(LLAMA3_DIVISORS, *BIASES),
 )

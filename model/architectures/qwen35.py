@@ -1,27 +1,31 @@
 """Qwen3.5: gated DeltaNet layers, with gated attention in the last layer of each period."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from flax import linen as nn
 
 from jitney.model.architectures.common import hf_config
-from jitney.model.architectures.common.architecture import Architecture
-from jitney.model.architectures.common.gguf_config import MAX_HEAD_SIZE, OWN, periodic, read_config
+from jitney.model.architectures.common.architecture import QKV, Architecture, Fused
+from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
-from jitney.model.architectures.common.translation import Translation, computed, plus_one, rearranged
-from jitney.model.config import Config, DeltaNet, LayerKind
+from jitney.model.architectures.common.hyperparameters import MAX_HEAD_SIZE, MAX_HEADS, Hyperparameters, periodic
+from jitney.model.architectures.common.translation import (
+    Translation,
+    computed,
+    plus_one,
+    rearranged,
+    reordered,
+    squeezed,
+)
+from jitney.model.config import Config, LayerSpec
 from jitney.model.files.checkpoint import Tensor
-from jitney.model.layers.attention import attention, attention_slots
-from jitney.model.layers.basic import Block, Hidden, Linear, Norm, Step
-from jitney.model.layers.deltanet import deltanet, deltanet_slots
-from jitney.model.layers.feed_forward import gated, gated_slots
-from jitney.model.layers.slots import Slots, linear, norms
-from jitney.model.settings import Settings
-from jitney.model.state import State
+from jitney.model.layers.attention import Attention
+from jitney.model.layers.deltanet import DeltaNet
+from jitney.model.layers.feed_forward import FeedForward
+from jitney.model.layers.mixture import Mixture
+from jitney.model.metadata import Metadata
 
-_DEFAULTS = {
+DEFAULTS = {
     "head_dim": 256,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
@@ -35,75 +39,56 @@ _DEFAULTS = {
 }
 
 
-class Qwen35(Block):
-    @nn.compact
-    def __call__(self, step: Step, x: Hidden, state: State) -> tuple[Hidden, State]:
-        normed = Norm(name="attn_norm")(step, x)
-        if self.kind == "deltanet":
-            x, state = deltanet(step, normed, state, plus=x)
-        else:
-            heads, state = attention(step, normed, state, head_norms=True)
-            heads = Linear(name="attn_gate")(step, normed, activation="sigmoid", times=heads)
-            x = Linear(name="attn_output")(step, heads, plus=x)
-        step = step.past_state()
-        return gated(step, Norm(name="post_attention_norm")(step, x), plus=x), state
+def configure(file: Hyperparameters, feed_forward: FeedForward | Mixture | None = None) -> Config:
+    file.raw("rope.dimension_sections")  # for text, the sections' positions are all the same
+    period = file.integer("full_attention_interval", 4)
+    if (key := "attention.recurrent_layers") in file:  # Later converters list the layers too.
+        period = _period(file, key, file.choices(key, (True, False), file.integer("block_count"))[: file.layers])
+    if file.layers % period:
+        raise file.refusal("full_attention_interval", f"but the {file.layers} layers must be whole periods")
+    mixers = [*[_deltanet(file)] * (period - 1), file.attention(norms="each head", gated=True)]
+    feed_forward, norms = feed_forward or file.feed_forward(), ("attn_norm", "post_attention_norm")
+    layers = [LayerSpec(mixer, feed_forward, norms, stack=place) for place, mixer in enumerate(mixers)]  # type: ignore[arg-type]
+    return file.config(layers * (file.layers // period))
 
 
-def slots(config: Config, kind: LayerKind) -> Slots:
-    shared = norms(config, "attn_norm", "post_attention_norm") | gated_slots(config)
-    if kind == "deltanet":
-        return shared | deltanet_slots(config)
-    each_head = {"attn_q": config.head_size, "attn_gate": config.head_size}
-    queries = linear("attn_q", each_head, config.width, groups=config.heads)
-    return shared | attention_slots(config, head_norms=True) | queries
-
-
-def configure(settings: Settings, tensors: Mapping[str, Tensor]) -> Config:
-    settings.only("attention.sliding_window", 0)
-    settings.raw("rope.dimension_sections")  # for text, the sections' positions are all the same
-    config, period = read_config(settings, tensors), settings.integer("full_attention_interval", 4)
-    if (key := "attention.recurrent_layers") in settings:  # Later converters list the layers too.
-        listed = settings.choices(key, (True, False), settings.integer("block_count"))
-        period = _period(settings, key, listed[: config.layers])
-    if config.layers % period:
-        raise settings.refusal("full_attention_interval", f"but the {config.layers} layers must be whole periods")
-    key_heads, value_heads = settings.integer("ssm.group_count"), settings.integer("ssm.time_step_rank")
+def _deltanet(file: Hyperparameters) -> DeltaNet:
+    key_heads, value_heads = (file.integer(key, high=MAX_HEADS) for key in ("ssm.group_count", "ssm.time_step_rank"))
     if value_heads % key_heads:
-        raise settings.refusal("ssm.group_count", f"which does not divide the {value_heads} value heads")
-    key_size = settings.integer("ssm.state_size", high=MAX_HEAD_SIZE)
-    value_size = settings.integer(OWN + "ssm_value_size", key_size, high=MAX_HEAD_SIZE)
-    settings.only("ssm.inner_size", value_heads * value_size)
-    net = DeltaNet(key_heads, value_heads, key_size, value_size, settings.integer("ssm.conv_kernel", low=2, high=16))
-    kinds: list[LayerKind] = ["deltanet" if early else "attention" for early in periodic(config.layers, period)]
-    return replace(config, layer_kinds=tuple(kinds), period=period, deltanet=net)
+        raise file.refusal("ssm.group_count", f"which does not divide the {value_heads} value heads")
+    key_size = file.integer("ssm.state_size", high=MAX_HEAD_SIZE)
+    value_size = file.integer(OWN + "ssm_value_size", key_size, high=MAX_HEAD_SIZE)
+    file.only("ssm.inner_size", value_heads * value_size)
+    return DeltaNet(key_heads, value_heads, key_size, value_size, file.integer("ssm.conv_kernel", low=2, high=16))
 
 
-def _period(settings: Settings, key: str, recurrent: list[bool]) -> int:
+def _period(settings: Metadata, key: str, recurrent: list[bool]) -> int:
     period = [*recurrent, False].index(False) + 1
     if len(recurrent) % period or recurrent != periodic(len(recurrent), period):
         raise settings.refusal(key, "but must repeat a period that ends in its one layer of full attention")
     return period
 
 
+def fused(layer: LayerSpec) -> Sequence[Fused]:
+    if isinstance(layer.mixer, Attention):
+        return (Fused("attn_q", ("attn_q", "attn_gate"), groups=layer.mixer.heads),)
+    return QKV, Fused("ssm_conv1d", ("ssm_conv_q", "ssm_conv_k", "ssm_conv_v"))
+
+
 def translate(model: Translation) -> None:
-    hf = model.hf
+    hf = model.settings
     hf.only("hidden_act", "silu")
     hf.only("attn_output_gate", True)
     hf.choice("output_gate_type", ("silu", "swish"), "silu")
     hf_config.translate_sizes(model)
     rope = rope_settings(hf)
+    sections = rope.integers("mrope_section", 3, range(MAX_HEAD_SIZE)) if "mrope_section" in rope else [11, 11, 10]
     translate_rope(model, rope, partial=True)
-    layers = model.metadata["block_count"]
-    recurrent = hf_config.layer_types(
-        hf, "linear_attention", periodic(layers, hf.integer("full_attention_interval", 4))
-    )
-    period = _period(hf, "layer_types", recurrent)
-
+    regular = periodic(model.metadata["block_count"], hf.integer("full_attention_interval", 4))
     key_heads, value_heads = hf.integer("linear_num_key_heads"), hf.integer("linear_num_value_heads")
     key_size, value_size = hf.integer("linear_key_head_dim"), hf.integer("linear_value_head_dim")
-    sections = rope.choices("mrope_section", range(MAX_HEAD_SIZE), 3) if "mrope_section" in rope else [11, 11, 10]
     model.metadata |= {
-        "full_attention_interval": period,
+        "full_attention_interval": _period(hf, "layer_types", hf_config.layer_types(hf, "linear_attention", regular)),
         "rope.dimension_sections": np.array([*sections, 0], np.int32),
         "ssm.conv_kernel": hf.integer("linear_conv_kernel_dim"),
         "ssm.state_size": key_size,
@@ -114,35 +99,28 @@ def translate(model: Translation) -> None:
     if value_size != key_size:
         model.metadata[OWN + "ssm_value_size"] = value_size
 
-    def reordered(size: int, axis: int = 0, start: int = 0) -> Callable[[Tensor], Tensor]:
+    def in_turns(size: int, axis: int = 0, start: int = 0) -> Callable[[Tensor], Tensor]:
         """Value heads are grouped by their key head in Hugging Face's order. In GGUF's, key heads take turns."""
 
         def move(values: np.ndarray) -> np.ndarray:
             order = np.arange(value_heads * size).reshape(key_heads, -1, size).swapaxes(0, 1).ravel()
             return values.take(np.concatenate([np.arange(start), start + order]), axis)
 
-        return lambda tensor: rearranged(tensor, move)
+        return lambda tensor: (reordered if axis else rearranged)(tensor, move)
 
-    model.change(r"\.ssm_conv1d\.weight", _squeezed)
-    model.change(r"\.(attn_qkv|ssm_conv1d)\.weight", reordered(value_size, start=2 * key_heads * key_size))
-    model.change(r"\.attn_gate\.weight", reordered(value_size))
-    model.change(r"\.ssm_out\.weight", reordered(value_size, axis=1))
-    model.change(r"\.ssm_(alpha\.weight|beta\.weight|dt\.bias|a)", reordered(1))
+    model.change(r"\.ssm_conv1d\.weight", squeezed)
+    model.change(r"\.(attn_qkv|ssm_conv1d)\.weight", in_turns(value_size, start=2 * key_heads * key_size))
+    model.change(r"\.attn_gate\.weight", in_turns(value_size))
+    model.change(r"\.ssm_out\.weight", in_turns(value_size, axis=1))
+    model.change(r"\.ssm_(alpha\.weight|beta\.weight|dt\.bias|a)", in_turns(1))
     model.change(r"\.ssm_a", lambda logs: computed(logs, lambda values: -np.exp(values)))
     model.change(r"(?<!ssm_)norm\.weight", plus_one)
-
-
-def _squeezed(filters: Tensor) -> Tensor:
-    shape = filters.shape
-    return rearranged(filters, np.ravel, (shape[0], *shape[2:])) if shape[1:2] == (1,) else filters
 
 
 ARCHITECTURE = Architecture(
     name="qwen35",
     configure=configure,
-    slots=slots,
-    block=Qwen35,
-    model_types={"qwen3_5_text": _DEFAULTS, "qwen3_5": _DEFAULTS},
+    model_types={"qwen3_5_text": DEFAULTS, "qwen3_5": DEFAULTS},
     translate=translate,
     renames={
         "post_attention_layernorm": "post_attention_norm",
@@ -156,4 +134,6 @@ ARCHITECTURE = Architecture(
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
     },
+    fused=fused,
+    aliases={"ssm_a.weight": "ssm_a"},
 )

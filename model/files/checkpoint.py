@@ -56,6 +56,7 @@ class Checkpoint:
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
     files: tuple[Path, ...]
+    notices: tuple[str, ...] = ()
 
 
 def stored_dtype(kind: GGMLQuantizationType) -> np.dtype:

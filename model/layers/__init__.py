@@ -1,1 +1,1 @@
-"""The blocks that architectures are built from. Each is a chain of operations, and a table of the tensors it reads."""
+"""The parts that layers are built from: mixers and feed-forward layers. Each declares its weights as it uses them."""

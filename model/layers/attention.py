@@ -1,37 +1,68 @@
 """Causal attention with grouped queries."""
 
-import jax
-import jax.numpy as jnp
+from dataclasses import dataclass
+from typing import Literal
+
 from jaxtyping import Array, Float
 
-from jitney.model.config import Config
-from jitney.model.layers import slots
-from jitney.model.layers.basic import Hidden, Linear, Norm, Step, join_heads, split_heads
-from jitney.model.layers.slots import Slots
+from jitney.model.config import Hidden
+from jitney.model.layers.step import Step, join_heads, split_heads
 from jitney.model.ops.base import Place
-from jitney.model.state import State
+from jitney.model.ops.fusion import Value
+from jitney.model.rope import Rope
+from jitney.model.state import PoolSpec, State, StateSpec
+from jitney.model.taps import Pattern
+
+Heads = Float[Array, "B T heads C"]
 
 
-def attention_slots(config: Config, *, fused: bool = False, head_norms: bool = False) -> Slots:
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    parts = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
-    table = slots.linear("attn_output", config.width, queries)
-    for name, outputs in ({"attn_qkv": parts} if fused else parts).items():
-        table |= slots.linear(name, outputs, config.width)
-    if head_norms:
-        table |= slots.norms(config, "attn_q_norm", "attn_k_norm", size=config.head_size)
-    return table
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope | None
+    window: int = 0  # how many positions a query sees; 0 is all
+    cap: float = 0.0  # the soft limit of a score; 0 is none
+    sinks: bool = False  # each head has a learned score for attending to nothing
+    norms: Literal["each head", "all heads"] | None = None  # of queries and keys
+    gated: bool = False  # a sigmoid of the input scales the heads' results
 
+    @property
+    def kind(self) -> str:
+        return "sliding_attention" if self.window else "attention"
 
-def attention(step: Step, x: Hidden, state: State, *, head_norms: bool = False) -> tuple[Float[Array, "B T HC"], State]:
-    """The heads' results, which the caller takes through `attn_output`."""
-    config, ops = step.config, step.ops
-    q, k, v = (split_heads(Linear(name=f"attn_{part}")(step, x), config.head_size) for part in "qkv")
-    if head_norms:
-        q, k = Norm(name="attn_q_norm")(step, q), Norm(name="attn_k_norm")(step, k)
-    with jax.named_scope("attention"):
-        if config.rope and step.rotation is not None:
-            q, k = (ops.rotate(part, step.rotation, step.live, interleaved=config.rope.interleaved) for part in (q, k))
-        place = Place("attention", jnp.asarray(step.index, jnp.int32))
-        heads, state = ops.attend(q, k, v, state, place, step.live, scale=config.attention_scale, window=step.window)
-    return join_heads(heads), state
+    @property
+    def state_spec(self) -> StateSpec:
+        return StateSpec((PoolSpec(self.kind, 1, self.kv_heads, self.head_size, self.head_size, self.window),))
+
+    def __call__(self, step: Step, x: Hidden, state: State) -> tuple[Value, State]:
+        q = self.positioned(step, "q", self.project(step, "q", x, self.heads))
+        k, v = self.keys_and_values(step, x)
+        sinks = step.weight("attn_sinks", "scale", self.heads) if self.sinks else None
+        place, options = Place(self.kind, step.index), {"scale": self.scale, "window": self.window, "cap": self.cap}
+        z, state = step.ops.attend(q, k, v, state, place, step.live, sinks=sinks, **options)
+        step.tap.later("attn.hook_pattern", lambda: Pattern(q, step.ops.cached_keys(state, place), sinks, **options))
+        if self.gated:
+            gate = step.activate(step.linear("attn_gate", x, self.heads * self.head_size), "sigmoid")
+            z = split_heads(gate * join_heads(z), self.head_size)
+        return step.linear("attn_output", join_heads(step.tap("attn.hook_z", z)), x.shape[-1]), state
+
+    def keys_and_values(self, step: Step, x: Hidden) -> tuple[Heads | None, Heads | None]:
+        k, v = (self.project(step, part, x, self.kv_heads) for part in "kv")
+        return self.positioned(step, "k", k), v
+
+    def project(self, step: Step, part: str, x: Hidden, heads: int) -> Heads:
+        y = split_heads(step.linear(f"attn_{part}", x, heads * self.head_size), self.head_size)
+        interleaved = part != "v" and self.rope is not None and self.rope.interleaved
+        return step.tap(f"attn.hook_{part}", y, interleaved=interleaved)
+
+    def positioned(self, step: Step, part: str, x: Heads) -> Heads:
+        """Queries or keys, normed and rotated."""
+        if self.norms:
+            normed = step.norm(f"attn_{part}_norm", x if self.norms == "each head" else join_heads(x))
+            x = normed.reshape(x.shape)
+        if self.rope is None:
+            return x
+        return step.ops.rotate(x, step.rotations[self.rope], step.live, interleaved=self.rope.interleaved)

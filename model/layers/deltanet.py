@@ -1,63 +1,51 @@
 """Gated DeltaNet (Yang, Kautz and Hatamizadeh 2024): linear attention whose state is one matrix for each head."""
 
-import jax
-from jaxtyping import Array, Float
+from dataclasses import dataclass
+from typing import ClassVar
 
-from jitney.model.config import Config, DeltaNet
-from jitney.model.layers import slots
-from jitney.model.layers.basic import Hidden, Linear, Norm, Step, Weighted, join_heads, split_heads
-from jitney.model.layers.slots import Slot, Slots
+from flax.linen import initializers
+
+from jitney.model.config import Hidden
+from jitney.model.layers.step import Step, join_heads, split_heads
 from jitney.model.ops.base import DeltaInputs, Place
-from jitney.model.state import State
+from jitney.model.ops.fusion import Value, evaluated
+from jitney.model.state import State, StateSpec
 
 
-def _channels(net: DeltaNet) -> dict[str, int]:
-    keys = net.key_heads * net.key_size
-    return {"q": keys, "k": keys, "v": net.value_heads * net.value_size}
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the short convolution
 
+    kind: ClassVar[str] = "deltanet"
+    rope: ClassVar[None] = None
 
-def deltanet_slots(config: Config) -> Slots:
-    net, width = config.deltanet, config.width
-    assert net
-    channels = _channels(net)
-    filters = {f"ssm_conv_{part}": rows for part, rows in channels.items()}
-    return (
-        slots.linear("attn_qkv", {f"attn_{part}": rows for part, rows in channels.items()}, width, bias=False)
-        | {"ssm_conv1d.weight": Slot("filter", (sum(filters.values()), net.taps), filters)}
-        | slots.linear("ssm_alpha", net.value_heads, width, bias=False)
-        | slots.linear("ssm_beta", net.value_heads, width, bias=False)
-        | slots.single("ssm_dt.bias", "bias", net.value_heads)
-        | slots.single("ssm_a", "scale", net.value_heads)
-        | slots.norms(config, "ssm_norm", size=net.value_size)
-        | slots.linear("attn_gate", channels["v"], width, bias=False)
-        | slots.linear("ssm_out", width, channels["v"], bias=False)
-    )
+    @property
+    def _heads(self) -> dict[str, tuple[int, int]]:
+        keys = self.key_heads, self.key_size
+        return {"q": keys, "k": keys, "v": (self.value_heads, self.value_size)}
 
+    @property
+    def state_spec(self) -> StateSpec:
+        inputs = [(f"ssm_conv_{part}", 1, (self.taps - 1, n * size)) for part, (n, size) in self._heads.items()]
+        return StateSpec((), (*inputs, (self.kind, 1, (self.value_heads, self.key_size, self.value_size))))
 
-def deltanet_arrays(net: DeltaNet) -> dict[str, tuple[int, ...]]:
-    """The shapes of what one layer remembers for one row."""
-    inputs = {f"ssm_conv_{part}": (net.taps - 1, rows) for part, rows in _channels(net).items()}
-    return {**inputs, "deltanet": (net.value_heads, net.key_size, net.value_size)}
-
-
-class Convolution(Weighted):
-    def __call__(self, step: Step, x: Float[Array, "B T C"], state: State) -> tuple[Float[Array, "B T C"], State]:
-        return step.ops.convolve(x, self.weight("filter"), state, Place(str(self.name), step.index), step.live)
-
-
-def deltanet(step: Step, x: Hidden, state: State, plus: Hidden) -> tuple[Hidden, State]:
-    net = step.config.deltanet
-    assert net
-    heads = []
-    for part, size in zip("qkv", (net.key_size, net.key_size, net.value_size), strict=True):
-        mixed, state = Convolution(name=f"ssm_conv_{part}")(step, Linear(name=f"attn_{part}")(step, x), state)
-        heads.append(split_heads(mixed, size))
-    q, k, v = heads
-    alpha, beta = Linear(name="ssm_alpha")(step, x), Linear(name="ssm_beta")(step, x, activation="sigmoid")
-    bias, rate = Weighted(name="ssm_dt").weight("bias"), Weighted(name="ssm_a").weight("scale")
-    with jax.named_scope("delta_rule"):
-        decay, ring = step.ops.decay(alpha, bias, rate, step.live), Place("deltanet", step.index)
-        read, state = step.ops.delta_rule(DeltaInputs(q, k, v, decay, beta), state, ring, step.live)
-    normed = join_heads(Norm(name="ssm_norm")(step, read))
-    gated = Linear(name="attn_gate")(step, x, activation="silu", times=normed)
-    return Linear(name="ssm_out")(step, gated, plus=plus), state
+    def __call__(self, step: Step, x: Hidden, state: State) -> tuple[Value, State]:
+        ops, heads, convolved = step.ops, self.value_heads, []
+        for part, (count, size) in self._heads.items():
+            name, y = f"ssm_conv_{part}", step.linear(f"attn_{part}", x, count * size).value
+            filters = step.weight(name, "filter", count * size, self.taps)
+            y, state = ops.convolve(y, filters, state, Place(name, step.index), step.live)
+            convolved.append(split_heads(y, size))
+        q, k, v = convolved
+        bias = step.weight("ssm_dt", "bias", heads)
+        rate = step.weight("ssm_a", "scale", heads, init=initializers.constant(-1.0))
+        decay = ops.decay(step.linear("ssm_alpha", x, heads).value, bias, rate, step.live)
+        strength = evaluated(step.activate(step.linear("ssm_beta", x, heads), "sigmoid"))
+        inputs = DeltaInputs(q, k, v, decay, strength)
+        read, state = ops.delta_rule(inputs, state, Place(self.kind, step.index), step.live)
+        gate = step.activate(step.linear("attn_gate", x, heads * self.value_size), "silu")
+        return step.linear("ssm_out", gate * join_heads(step.norm("ssm_norm", read)), x.shape[-1]), state

@@ -33,7 +33,14 @@ _LARGEST = {
     Type.Q4_0: 8 * _HALF,
 }
 # Matrices that llama.cpp's converter leaves in float32, as it does vectors and all that is not named ".weight".
-_ALWAYS_F32 = ("_norm.weight", "ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight")
+_ALWAYS_F32 = (
+    "_norm.weight",
+    "ffn_gate_inp.weight",
+    "ffn_gate_inp_shexp.weight",
+    "position_embd.weight",
+    "conv1d.weight",
+    "conv.weight",
+)
 _PIECE_VALUES = 1 << 16
 
 
@@ -52,7 +59,7 @@ def convert(
     source, out, wanted = locate(model), Path(out).expanduser(), Type[type.upper()]
     checkpoint = open_checkpoint(source)
     _check_destination(out, source, checkpoint)
-    convertible(checkpoint)
+    notices = convertible(checkpoint)
 
     metadata = checkpoint.metadata | {
         "general.file_type": int(FILE_TYPES[type]),
@@ -70,7 +77,7 @@ def convert(
             progress(done, total)
 
     write_gguf(out, metadata, tensors, written)
-    return Conversion(out, _notices(checkpoint, tensors, wanted))
+    return Conversion(out, notices + _notices(checkpoint, tensors, wanted))
 
 
 def _check_destination(out: Path, source: Path, checkpoint: Checkpoint) -> None:

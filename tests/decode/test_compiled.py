@@ -17,6 +17,8 @@ from jitney.decode.loop import decode, prefill
 from jitney.decode.scoring import teacher_force
 from jitney.engine.device.placement import Placement
 from jitney.model import tree
+from jitney.model.config import LayerSpec
+from jitney.model.layers.feed_forward import FeedForward
 from jitney.model.network import Network
 from jitney.model.ops.base import Place
 from jitney.model.ops.xla import XlaOps
@@ -41,18 +43,20 @@ def tiny():
 @cache
 def quantized(layers=LAYERS):
     """A Q8_0 llama of zeros. As in Q4_K_M files, `ffn_down` has one type in some layers and another in the rest."""
-    sizes = {"width": WIDTH, "ffn_width": INNER, "heads": 32, "kv_heads": 8, "layer_kinds": ("attention",) * layers}
-    config = replace(tiny().config, **sizes)
+    attention = replace(tiny().config.layer_specs[0].mixer, heads=32, kv_heads=8)
+    config = replace(
+        tiny().config, width=WIDTH, layer_specs=(LayerSpec(attention, FeedForward(INNER, "silu")),) * layers
+    )
 
-    def zeros(name, slot, layer):
-        if slot.leaf != "kernel":
-            return tensor_of(np.zeros(slot.shape, np.float32), "F32")
+    def zeros(name, entry, layer):
+        if entry.leaf != "kernel":
+            return tensor_of(np.zeros(entry.shape, np.float32), "F32")
         kind = ("Q4_K", "Q6_K")[layer % 2] if "ffn_down" in name else "Q8_0"
-        stored = gguf.quant_shape_to_byte_shape(slot.shape, gguf.GGMLQuantizationType[kind])
-        return tensor_of(np.zeros(stored, np.uint8), kind, slot.shape)
+        stored = gguf.quant_shape_to_byte_shape(entry.shape, gguf.GGMLQuantizationType[kind])
+        return tensor_of(np.zeros(stored, np.uint8), kind, entry.shape)
 
-    entries = [entry for entry in tree.entries(config) if not entry.slot.optional]
-    tensors = {name: zeros(name, e.slot, layer) for e in entries for layer, name in enumerate(e.tensor_names)}
+    entries = list(tree.entries(config))
+    tensors = {name: zeros(name, e, layer) for e in entries for layer, name in enumerate(e.tensor_names)}
     return Network(config), tree.build(entries, tensors, dense=False)
 
 

@@ -120,22 +120,22 @@ def test_layers_run_alone_give_the_hidden_states(name, tmp_path):
     logprobs = jax.nn.log_softmax(network.logits(ops, weights, states[-1]))[0, :, COLUMNS]
     np.testing.assert_allclose(logprobs, np.load(REFERENCES)[name], rtol=0, atol=TOLERANCE)
 
-    x, layer = network.embed(ops, weights, tokens, state), jax.jit(network.layer, static_argnums=(0, 5))
-    for index in range(6):
+    x, layer = network.embed(ops, weights, tokens, state), jax.jit(network.layer, static_argnums=(0, 6))
+    for index, spec in enumerate(model.config.layer_specs):
         np.testing.assert_allclose(x, states[index], rtol=0, atol=TOLERANCE)
-        x, state = layer(ops, weights, x, state, *divmod(index, network.period))
+        x, state = layer(ops, weights, tokens, x, state, index, spec)
 
 
 def test_the_program_does_not_grow_with_depth():
     model, ops = tiny("gemma3", dtype="float32"), make_ops("xla")
 
     def size(times):
-        network = replace(model.network(), config=replace(model.config, layer_kinds=model.config.layer_kinds * times))
+        network = replace(model.network(), config=replace(model.config, layer_specs=model.config.layer_specs * times))
         blocks = jax.tree.map(lambda stack: np.concatenate([stack] * times), model.weights["blocks"])
         arguments = ({**model.weights, "blocks": blocks}, np.zeros((1, 4), np.int32), empty(network, ops))
         return str(jax.make_jaxpr(partial(network.forward, ops))(*arguments)).count(" = ")
 
-    assert size(1) == size(5)
+    assert size(2) == size(5)
 
 
 def two_layer_hybrid(tensors):

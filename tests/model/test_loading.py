@@ -77,9 +77,8 @@ def test_matrices_and_nothing_else_are_kernels(name):
         assert isinstance(leaf, Packed) == (path[-1].key == "kernel")
     assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(dense.weights))
     assert all(leaf.ctypes.data % 64 == 0 for leaf in jax.tree.leaves((packed.weights, dense.weights)))
-    assert {len(leaf) for leaf in jax.tree.leaves(dense.weights["blocks"])} == {
-        dense.config.layers // dense.config.period
-    }
+    depths = {len(layers) for layers in dense.config.stacks.values()}
+    assert {len(leaf) for leaf in jax.tree.leaves(dense.weights["blocks"])} == depths
     assert not packed.notices
 
 
@@ -182,14 +181,14 @@ def without(name):
 @pytest.mark.parametrize(
     ("variant", "message"),
     [
-        (Variant("llama", {"model_type": "mixtral"}), "'mixtral', which is not supported. Supported: llama"),
+        (Variant("llama", {"model_type": "mamba"}), "'mamba', which is not supported. Supported: llama"),
         (Variant("llama", {"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
         (Variant("llama", {"hidden_act": "relu2"}), "hidden_act is 'relu2'"),
         (Variant("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}), "rope_type is 'dynamic'"),
         (Variant("llama", {"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (Variant("llama", {"num_key_value_heads": 3}), "does not divide"),
         (Variant("llama", {"num_hidden_layers": 1}), r"has the tensor 'blk\.1\."),
-        (Variant("llama", {"intermediate_size": 95}), r"ffn_up.weight has shape \(96, 64\).*\(95, 64\)"),
+        (Variant("llama", {"intermediate_size": 95}), r"ffn_down.weight has shape \(64, 96\).*\(64, 95\)"),
         (Variant("llama", tensors=without("lm_head.weight")), "no lm_head.weight"),
         (Variant("llama", tensors=lambda found: found | {"score.weight": np.ones((2, 64))}), "'score.weight'"),
         (Variant("qwen2", tensors=without("model.layers.1.self_attn.k_proj.bias")), "lacks the tensor blk.1.attn_k.b"),
@@ -212,7 +211,9 @@ def test_folders_are_refused_by_name(variant, message, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "'mamba', which is not supported"),
         ({"general.type": "adapter"}, {}, "general.type is 'adapter'"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count is 8"),
+        ({"llama.expert_count": 8}, {}, "lacks llama.expert_used_count"),
+        ({"llama.rope.local.freq_base": 500.0}, {}, "llama.rope.local.freq_base is 500.0, which could change"),
+        ({"llama.attention.scale": 0.5}, {}, "llama.attention.scale is 0.5"),
         ({"llama.attention.causal": False}, {}, "attention.causal"),
         ({"llama.rope.scaling.type": "ntk"}, {}, "'ntk'"),
         ({"llama.rope.dimension_count": 32}, {}, "from 2 to 16"),

@@ -1,27 +1,40 @@
 """What an architecture's file supplies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jitney.model.architectures.common.hyperparameters import Hyperparameters
 from jitney.model.architectures.common.translation import Translation
-from jitney.model.config import Config, LayerKind
-from jitney.model.files.checkpoint import Tensor
-from jitney.model.layers.basic import Block
-from jitney.model.layers.slots import Slots
-from jitney.model.settings import Settings
+from jitney.model.config import Config, LayerSpec
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Weights that GGUF stores as one tensor. Its rows are `groups` runs, each with a share of every part in turn."""
+
+    name: str
+    parts: tuple[str, ...]
+    groups: int = 1
+
+
+QKV = Fused("attn_qkv", ("attn_q", "attn_k", "attn_v"))
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str  # GGUF's general.architecture
-    configure: Callable[[Settings, Mapping[str, Tensor]], Config]
-    slots: Callable[[Config, LayerKind], Slots]
-    block: Callable[[LayerKind], Block]
+    configure: Callable[[Hyperparameters], Config]
     # For each Hugging Face model_type, the values that transformers gives to settings that config.json leaves out.
     model_types: Mapping[str, Mapping[str, Any]]
     translate: Callable[[Translation], None]
     # Hugging Face's names within a layer, where they are not the usual ones.
     renames: Mapping[str, str] = field(default_factory=dict)
+    fused: Callable[[LayerSpec], Sequence[Fused]] = lambda layer: ()
+    # GGUF's names for weights, where they are not the module's name and ".weight" or ".bias".
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # Brings what older or other converters wrote to the form that `configure` reads.
+    update: Callable[[Translation], None] = lambda model: None
     # The optional tensors and settings that llama.cpp applies for this architecture. It ignores or refuses the others.
     llama_cpp_reads: tuple[str, ...] = ()
+    llama_cpp_differs: str = ""  # how it departs from transformers on every model of this architecture

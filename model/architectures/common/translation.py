@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint on its way to GGUF's conventions. No tensor is read until someone asks for it."""
+"""A checkpoint on its way to GGUF's conventions. No tensor is read until someone asks for it."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,14 +9,16 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import Tensor
-from jitney.model.settings import Settings
+from jitney.model.files.checkpoint import FLOAT_TYPES, Tensor
+from jitney.model.metadata import Metadata
 
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)*")
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer|gpt_neox)\.)*")
 _LAYER = re.compile(r"(?:layers|h)\.(\d{1,9})\.(.+)", re.ASCII)
-# Image encoders, next-token-prediction blocks, and buffers that older releases of transformers saved.
+_BLOCK = re.compile(r"blk\.\d+\.")
+# Image and sound encoders, next-token-prediction blocks, and buffers that older releases of transformers saved.
 _SKIPPED = re.compile(
-    r"(?:vision_tower|multi_modal_projector|visual|mtp)\..*|.*rotary_emb\.inv_freq|h\.\d+\.attn\.(?:masked_)?bias"
+    r"(?:vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|visual|mtp)\..*"
+    r"|.*rotary_emb\.inv_freq|(?:h|layers)\.\d+\.(?:attn|attention)\.(?:masked_)?bias"
 )
 _NAMES = {
     "embed_tokens": "token_embd",
@@ -40,9 +42,18 @@ _NAMES = {
 class Translation:
     """`tensors` have their GGUF names already. `metadata`'s keys lack the architecture's prefix."""
 
-    hf: Settings
+    settings: Metadata  # as the checkpoint has them
     tensors: dict[str, Tensor]
     metadata: dict[str, Any] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    def layers(self) -> list[str]:
+        """How the names of each layer's tensors start, such as "blk.0."."""
+        return list(dict.fromkeys(found[0] for name in self.tensors if (found := _BLOCK.match(name))))
+
+    def drop(self, pattern: str) -> None:
+        """Leaves out the tensors whose names start with `pattern`."""
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not re.match(pattern, name)}
 
     def change(self, pattern: str, transform: Callable[[Tensor], Tensor]) -> None:
         """Transforms the tensors whose names end in `pattern`. Shapes are checked afterwards, before any is read."""
@@ -51,11 +62,11 @@ class Translation:
 
     def add(self, tensor: Tensor) -> None:
         if tensor.name in self.tensors:
-            raise JitneyError(f"{self.hf.source} has two tensors that are both {tensor.name}")
+            raise JitneyError(f"{self.settings.source} has two tensors that are both {tensor.name}")
         self.tensors[tensor.name] = tensor
 
 
-def start(hf: Settings, tensors: Mapping[str, Tensor], renames: Mapping[str, str]) -> Translation:
+def start(hf: Metadata, tensors: Mapping[str, Tensor], renames: Mapping[str, str]) -> Translation:
     """Renames the tensors. One with an unknown name keeps it, and is refused later."""
     names, translation = {**_NAMES, **renames}, Translation(hf, {})
     for original, tensor in tensors.items():
@@ -71,7 +82,7 @@ def start(hf: Settings, tensors: Mapping[str, Tensor], renames: Mapping[str, str
 
     found = translation.tensors
     if not hf.flag("tie_word_embeddings", False):
-        if "output.weight" not in found:
+        if found and "output.weight" not in found:
             raise JitneyError(f"{hf.source} has no lm_head.weight, and tie_word_embeddings is not set")
     elif "token_embd.weight" not in found and "output.weight" in found:
         # A saver that drops one of two tied tensors may keep either.
@@ -82,9 +93,27 @@ def start(hf: Settings, tensors: Mapping[str, Tensor], renames: Mapping[str, str
 def rearranged(
     tensor: Tensor, move: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None
 ) -> Tensor:
-    """The same values in other places, still in their stored type."""
+    """The same rows in other places, still in their stored type. `move` keeps each row whole."""
     target = shape or tensor.shape
-    return replace(tensor, shape=target, read=lambda: np.ascontiguousarray(move(tensor.read())).reshape(target))
+    return replace(
+        tensor, shape=target, read=lambda: np.ascontiguousarray(move(tensor.read())).reshape(*target[:-1], -1)
+    )
+
+
+def reordered(tensor: Tensor, move: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> Tensor:
+    """The same values in any other places. That would tear a quantized tensor's blocks, so it becomes float32."""
+    return rearranged(tensor if tensor.type in FLOAT_TYPES else computed(tensor, np.asarray), move, shape)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """The last two axes swapped."""
+    return reordered(tensor, np.matrix_transpose, (*tensor.shape[:-2], *tensor.shape[:-3:-1]))
+
+
+def squeezed(filters: Tensor) -> Tensor:
+    """A convolution's filters `[C, 1, taps]` without the middle axis."""
+    shape = filters.shape
+    return reordered(filters, np.ravel, (shape[0], *shape[2:])) if shape[1:2] == (1,) else filters
 
 
 def computed(tensor: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:

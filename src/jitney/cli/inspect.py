@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from textwrap import shorten
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,6 +13,7 @@ from jitney.cli import options, output
 from jitney.model.errors import JitneyError
 
 if TYPE_CHECKING:
+    from jitney.model.config import Config
     from jitney.model.files.checkpoint import Checkpoint
 
 
@@ -43,7 +45,7 @@ def _describe(path: Path, tokenizer: str | None) -> dict[str, Any]:
     checkpoint = open_folder(path) if path.is_dir() else open_gguf(path)
     problems, config, text = [], None, None
     try:
-        config = asdict(read_config(path))
+        config = _settings(read_config(path))
     except JitneyError as error:
         problems.append(str(error))
     try:
@@ -68,6 +70,16 @@ def _describe(path: Path, tokenizer: str | None) -> dict[str, Any]:
         "tokenizer": text,
         "problems": problems,
     }
+
+
+def _settings(config: "Config") -> dict[str, Any]:
+    """The configuration, with each kind of layer given once. The usual sizes of attention are repeated at the top."""
+    found, layers = asdict(config), {}  # type: ignore[var-annotated]
+    for number, (spec, fields) in enumerate(zip(config.layer_specs, found.pop("layer_specs"), strict=True)):
+        layers.setdefault(spec, fields | {"biases": sorted(spec.biases), "layers": []})["layers"].append(number)
+    mixers = [layer["mixer"] for layer in layers.values()]
+    sizes = {key: mixer[key] for mixer in mixers[::-1] for key in ("heads", "kv_heads", "head_size") if key in mixer}
+    return found | sizes | {"layer_kinds": config.layer_kinds, "layer_specs": list(layers.values())}
 
 
 def _types(checkpoint: "Checkpoint") -> dict[str, dict[str, int]]:
@@ -103,7 +115,10 @@ def _facts(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, obje
             yield from _facts(value, f"{prefix}{name}.")
         elif name == "layer_kinds":
             yield "layers", ", ".join(f"{value.count(kind)} {kind}" for kind in dict.fromkeys(value))
-        elif isinstance(value, tuple):
-            yield from [(prefix + name, f"{len(value)} values")] * bool(value)
+        elif name == "layer_specs":
+            for layer in value:
+                yield from _facts(layer, f"layer {layer['layers'][0]}: ")
+        elif isinstance(value, tuple | list):
+            yield from [(prefix + name, shorten(", ".join(map(str, value)), 60))] * any(x is not None for x in value)
         elif value is not None:
             yield prefix + name, f"{value:,}" if name in ("parameters", "bytes") else value

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jitney.engine.device.runner import Runner
 from jitney.engine.trace import Trace
+from jitney.model.config import LayerSpec
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Ops
 from jitney.model.state import State
@@ -20,11 +21,11 @@ def _embed(
     return network.embed(ops, weights, tokens, state), state
 
 
-@partial(jax.jit, static_argnames=("network", "ops", "place"), donate_argnames="state")
+@partial(jax.jit, static_argnames=("network", "ops", "spec"), donate_argnames="state")
 def _layer(
-    network: Network, ops: Ops, weights: Weights, state: State, x: Array, repeat: Int[Array, ""], *, place: int
+    network: Network, ops: Ops, weights: Weights, state: State, tokens: Array, x: Array, number: Array, spec: LayerSpec
 ) -> tuple[Float[Array, "B T D"], State]:
-    return network.layer(ops, weights, x, state, repeat, place)
+    return network.layer(ops, weights, tokens, x, state, number, spec)
 
 
 def time_layers(runner: Runner, trace: Trace, prompt: list[int]) -> None:
@@ -35,10 +36,10 @@ def time_layers(runner: Runner, trace: Trace, prompt: list[int]) -> None:
     for phase, tokens in (("prefill", chunk), ("decode", [prompt[len(chunk)]])):
         if not tokens:
             continue
-        x, _ = runner.run(_embed, [sequence], 1, np.array([tokens], np.int32))
-        for index, kind in enumerate(runner.network.layer_kinds):
-            repeat, place = divmod(index, runner.network.period)
-            x, interval = runner.run(_layer, [sequence], 1, x, np.int32(repeat), place=place)
-            trace.add(f"layer {index}", interval.start, interval.end, kind=kind, phase=phase, tokens=len(tokens))
+        ids = np.array([tokens], np.int32)
+        x, _ = runner.run(_embed, [sequence], 1, ids)
+        for number, spec in enumerate(runner.network.config.layer_specs):
+            x, took = runner.run(_layer, [sequence], 1, ids, x, np.int32(number), spec=spec)
+            trace.add(f"layer {number}", took.start, took.end, kind=spec.mixer.kind, phase=phase, tokens=len(tokens))
         runner.cache.extend(sequence, tokens)
     runner.cache.close(sequence, reusable=False)  # so that tracing changes nothing that a later turn reuses

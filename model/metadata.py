@@ -11,7 +11,7 @@ from jitney.model.errors import JitneyError
 LARGEST = 1 << 30  # sizes and positions are int32 on the device
 
 
-class Settings:
+class Metadata:
     """GGUF metadata or a `config.json`. A setting without a default is required, and null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
@@ -50,6 +50,16 @@ class Settings:
         values = self._value(key, None)
         if not isinstance(values, list) or len(values) != count or not all(_within(x, 1e-30) for x in values):
             raise self.refusal(key, f"but must be a list of {count} positive numbers")
+        return values
+
+    def integers(self, key: str, count: int, options: range) -> list[int]:
+        values = self._value(key, None)
+        if (
+            not isinstance(values, list)
+            or len(values) != count
+            or not all(type(x) is int and x in options for x in values)
+        ):
+            raise self.refusal(key, f"but must be a list of {count} whole numbers from {options[0]} to {options[-1]}")
         return values
 
     def flag(self, key: str, default: bool) -> bool:
