@@ -21,7 +21,7 @@ from jitney.model.files.hf_folder import open_folder
 from jitney.model.files.locate import locate
 from jitney.model.metadata import Metadata
 from jitney.model.model import Model
-from jitney.model.text.loading import tokenizer_for, tokenizer_notices
+from jitney.model.text.loading import tokenizer_for
 from jitney.model.weights.pack import expanded_types
 
 _ENCODERS = r"(v|a|mm|mtp)\."  # of images and sound, which Ollama's files hold beside the text model
@@ -55,7 +55,7 @@ def load(model: str | Path, *, dtype: str | None = None, tokenizer: str | Path |
     metadata = None if path.is_dir() else checkpoint.metadata
     text = tokenizer_for(path, metadata, tokenizer)
     weights = tree.build(plan.entries, plan.tensors, dense=dtype is not None)
-    notices = _expansion_notices(expanded) + plan.notices + tokenizer_notices(metadata, tokenizer)
+    notices = _expansion_notices(expanded) + plan.notices + text.notices
     seconds = time.perf_counter() - started
     return Model(plan.config, weights, text, path, checkpoint.files, checkpoint.metadata, notices, seconds)
 

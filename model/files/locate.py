@@ -10,11 +10,12 @@ from jitney.model.files.hf_folder import CONFIG, weight_files
 from jitney.model.files.palette import PALETTE
 from jitney.model.files.shards import gguf_models, shard_names
 
-TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")  # The first that is there counts.
 BESIDE_THE_WEIGHTS = (
     CONFIG,
     "generation_config.json",
     *TOKENIZERS,
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -5,15 +5,16 @@ import re
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from jitney.model.errors import JitneyError
 from jitney.model.text.piecewise import Offsets
 from jitney.model.text.pretokenizers import PreTokenizer
-from jitney.model.text.vocabulary import BYTE_OF_CHARACTER
+from jitney.model.text.vocabulary import BYTE_OF_CHARACTER, SPACE
 
 _BAD_MERGE = "does not join two tokens of the vocabulary into a third"
 
@@ -39,6 +40,10 @@ class PipelineEncoder:
             self._lead = uuid.uuid4().hex
             pipeline.add_tokens([tokenizers.AddedToken(self._lead, normalized=False)])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._pipeline.encode_special_tokens = True  # The library leaves this out of a pickle.
+
     def ids(self, text: str, first: bool) -> list[int]:
         lead = "" if first else self._lead
         return self._encode(self._pipeline.encode_batch_fast, lead + text).ids[bool(lead) :]
@@ -62,7 +67,7 @@ class PipelineEncoder:
 
 
 def steps(component: Any) -> list[dict[str, Any]]:
-    """The settings of each step in a pipeline's normalizer, pre-tokenizer or post-processor."""
+    """The settings of each step in a pipeline's normalizer, pre-tokenizer, post-processor or decoder."""
     return [] if component is None else flattened(json.loads(component.__getstate__()))
 
 
@@ -70,20 +75,37 @@ def flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     """The steps of one such part, as tokenizer.json writes it."""
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    children = step.get("normalizers") or step.get("pretokenizers") or step.get("processors") or []
+    children = next(
+        (step[key] for key in ("normalizers", "pretokenizers", "processors", "decoders") if key in step), []
+    )
     return [leaf for child in children for leaf in flattened(child)]
 
 
-def byte_level_encoder(pieces: Sequence[str], merges: Sequence[str], rules: PreTokenizer) -> PipelineEncoder:
-    """The encoder for a GGUF vocabulary, whose merges are written "left right"."""
-    pipeline = tokenizers.Tokenizer(_merger(pieces, merges, rules.whole_words))
+def byte_level_encoder(
+    pieces: Sequence[str], merges: Sequence[str], rules: PreTokenizer, composes: bool = False
+) -> PipelineEncoder:
+    """The encoder for a GGUF vocabulary, whose merges are written "left right". `composes` applies NFC first."""
+    pipeline = tokenizers.Tokenizer(_merger(pieces, merges, ignore_merges=rules.whole_words))
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    return PipelineEncoder(pipeline, True, lambda: json.dumps([pieces, merges, rules]).encode())
+    if composes:
+        pipeline.normalizer = normalizers.NFC()
+    return PipelineEncoder(pipeline, True, partial(_as_json, pieces, merges, rules, *["NFC"] * composes))
 
 
-def _merger(pieces: Sequence[str], merges: Sequence[str], whole_words: bool) -> tokenizers.models.BPE:
+def character_encoder(pieces: Sequence[str], merges: Sequence[str]) -> PipelineEncoder:
+    """The encoder for Gemma 4's GGUF vocabulary: SentencePiece's spelling, but merges in place of scores."""
+    pipeline = tokenizers.Tokenizer(_merger(pieces, merges, byte_fallback=True))
+    pipeline.normalizer = normalizers.Replace(" ", SPACE)
+    return PipelineEncoder(pipeline, False, partial(_as_json, pieces, merges))
+
+
+def _as_json(*parts: Any) -> bytes:
+    return json.dumps(parts).encode()
+
+
+def _merger(pieces: Sequence[str], merges: Sequence[str], **options: Any) -> tokenizers.models.BPE:
     # The library finds the other faults itself, and much sooner than Python could, but it panics on this one.
     longest = max(map(str.encode, merges), key=len, default=b"")
     if len(longest.replace(b" ", b"", 1)) > max(map(len, map(str.encode, pieces))):
@@ -91,6 +113,6 @@ def _merger(pieces: Sequence[str], merges: Sequence[str], whole_words: bool) -> 
     ids = dict(zip(pieces, range(len(pieces)), strict=True))
     pairs = [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
     try:
-        return tokenizers.models.BPE(ids, pairs, ignore_merges=whole_words)
+        return tokenizers.models.BPE(ids, pairs, **options)
     except Exception as error:  # The library has no narrower class.
         raise JitneyError(f"a merge {_BAD_MERGE}: {str(error)[:160]!r}") from error

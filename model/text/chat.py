@@ -1,30 +1,31 @@
-"""Conversations to token ids, such that only the template can write a special token."""
+"""Conversations as text, such that only the template can write a special token."""
 
 import hashlib
+import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from jitney.model.errors import JitneyError
 from jitney.model.text.markers import Splitter
-
-Message = Mapping[str, Any]
+from jitney.model.text.messages import Message
+from jitney.model.text.reply_format import ReplyFormat
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# A closed list, because some templates build a marker from the role: "<|" + role + "|>".
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _NOT_ARGUMENTS = {"self", "messages", "add_generation_prompt", "fallback_chatml", "most", "chat_template"}
+_MOST_NOTICES = 100
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
     history: int  # How many of the tokens come before the generation header.
+    reply: ReplyFormat | None = None  # How the model will lay out its answer.
 
 
 class Chat:
@@ -42,68 +43,67 @@ class Chat:
         variables: Mapping[str, Any],
         spellings: Mapping[str, str],
         special_markers: Splitter,
-        encode: Callable[..., list[int]],
     ) -> None:
-        self._template = template
-        self._special_markers = special_markers
-        self._encode = encode
+        self.template, self.spellings, self.special_markers = template, spellings, special_markers
         self._now = datetime.now()
-        checked = _checked_messages(messages)
         # No message can contain a hash of itself, and digits pass unchanged through case filters and JSON.
-        self._tag = str(int.from_bytes(hashlib.sha256(ascii((checked, variables)).encode()).digest()))
-        self._hidden: dict[str, str] = {}
-        self._messages = self._hide(checked)
-        self._variables = {"tools": None, "documents": None, **spellings, **self._hide(variables)}
+        self._tag = str(int.from_bytes(hashlib.sha256(repr((messages, variables)).encode()).digest()[:10]))
+        self._stand_ins: dict[str, str] = {}
+        self.messages: list[Message] = self._hide(messages)
+        self._variables = self._hide(variables)
 
-    def text(self, add_generation_prompt: bool) -> str:
-        return self._reveal(self._render(self._messages, add_generation_prompt))
-
-    def prompt(self, add_generation_prompt: bool, most: int | None) -> ChatPrompt:
-        tokens = self._encode(self._render(self._messages, add_generation_prompt), self._reveal, most)
-        history = self._tokens(self._messages, False) if add_generation_prompt else tokens
-        return ChatPrompt(tokens, _shared_length(history, tokens))
-
-    def reply(self) -> tuple[list[int], int]:
-        *earlier, last = self._messages
-        if last["role"] != "assistant" or not earlier:
-            raise JitneyError("the conversation must end in an assistant message that follows another message")
-        whole, prompt = self._render(self._messages, False), self._render(earlier, True)
-        tokens = self._encode(whole, self._reveal)
-        if whole.startswith(prompt):
-            return tokens, _shared_length(tokens, self._encode(prompt, self._reveal))
-        # This template writes the earlier turns differently once they are answered, so see where other replies diverge.
-        others = [self._tokens([*earlier, {"role": "assistant", "content": content}], False) for content in "AB"]
-        return tokens, _shared_length(tokens, *others)
-
-    def _tokens(self, messages: list[Message], add_generation_prompt: bool) -> list[int]:
-        return self._encode(self._render(messages, add_generation_prompt), self._reveal)
-
-    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        """The template's text for `self.messages` or a variation of them, with typed markers still hidden."""
         from jitney.model.text.templates import render  # Importing Jinja would slow down every start.
 
-        variables = {**self._variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
-        return render(self._template, variables, self._now)
+        variables = {"tools": None, "documents": None, **self.spellings, **self._variables}
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        return render(self.template, variables, self._now)
+
+    def reveal(self, text: str) -> str:
+        for spelling, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, spelling)
+        return text
+
+    def landmark(self, number: int) -> str:
+        """A text that the conversation does not hold, by which to find a place in what the template writes."""
+        return f"{self._tag}1{number:07d}"
+
+    def omissions(self, messages: Sequence[Message], add_generation_prompt: bool) -> Iterator[str]:
+        """A sentence on each kind of input that never reaches the prompt for `messages`."""
+        for name, value in self._variables.items():
+            if value not in (None, []) and name != "strftime_now" and name not in self.template:
+                yield f"the model's chat template does not use {name!r:.80}, so that changes nothing"
+        # Only these are ever skipped by real templates, and most conversations are spared another rendering.
+        doubtful = {at for at, message in enumerate(messages) if message["role"] not in ("user", "assistant")}
+        if doubtful:
+            marked = [{**m, "content": self.landmark(at)} if at in doubtful else m for at, m in enumerate(messages)]
+            written = set(re.findall(self._tag + "1[0-9]{7}", self.render(marked, add_generation_prompt)))
+            for role in sorted({messages[at]["role"] for at in doubtful if self.landmark(at) not in written}):
+                yield f"the model's chat template leaves a {role} message out of the prompt"
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {self._hide(key): self._hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        parts = []
-        for start, end, token in self._special_markers.split(value):
-            if token is None:
-                parts.append(value[start:end])
-            else:
-                parts.append(f"{self._tag}{len(self._hidden):09d}")
-                self._hidden[parts[-1]] = value[start:end]
-        return "".join(parts)
+        if isinstance(value, str):
+            for marker in self.special_markers.present(value):
+                stand_in = self._stand_ins.setdefault(marker.text, f"{self._tag}0{len(self._stand_ins):07d}")
+                value = value.replace(marker.text, stand_in)
+        return value
 
-    def _reveal(self, text: str) -> str:
-        if not self._hidden:
-            return text
-        return re.sub(self._tag + "[0-9]{9}", lambda match: self._hidden.get(match[0], match[0]), text)
+
+class Notices:
+    """Logs each sentence once, since a job would otherwise repeat it for every row."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def give(self, sentence: str) -> None:
+        if sentence not in self._given and len(self._given) < _MOST_NOTICES:
+            self._given.add(sentence)
+            logging.getLogger("jitney").warning("%s", sentence)
 
 
 def checked_arguments(given: Any) -> dict[str, Any]:
@@ -111,37 +111,20 @@ def checked_arguments(given: Any) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise JitneyError(
-            f'chat_template_kwargs must be an object such as {{"enable_thinking": false}}, not {given!r:.80}'
-        )
+        example = '{"enable_thinking": false}'
+        raise JitneyError(f"chat_template_kwargs must be an object such as {example}, not {given!r:.80}")
     if taken := sorted(given.keys() & _NOT_ARGUMENTS):
         raise JitneyError(f"chat_template_kwargs cannot set {taken[0]}")
+    for name in ("tools", "documents"):
+        value = given.get(name)
+        if value is not None and not (isinstance(value, list | tuple) and all(isinstance(x, Mapping) for x in value)):
+            raise JitneyError(f"{name} must be a list of JSON objects, not {value!r:.80}")
+    # A template takes the text "false" for true.
+    if not isinstance(given.get("enable_thinking"), bool | None):
+        raise JitneyError(f"enable_thinking must be true or false, not {given['enable_thinking']!r:.80}")
     return dict(given)
 
 
-def _shared_length(*sequences: list[int]) -> int:
+def shared_length(*sequences: Sequence[Any]) -> int:
     differing = (index for index, column in enumerate(zip(*sequences, strict=False)) if len(set(column)) > 1)
     return next(differing, min(map(len, sequences)))
-
-
-def _checked_messages(messages: Sequence[Message]) -> list[Message]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise JitneyError('messages must be a list of at least one {"role": ..., "content": ...}')
-    return [_checked_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _checked_message(message: Message, name: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise JitneyError(f'{name} must be {{"role": ..., "content": ...}}, got {type(message).__name__}')
-    if message.get("role") not in _ROLES:
-        raise JitneyError(f"{name} has the role {message.get('role')!r}; the roles are {', '.join(_ROLES)}")
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message.get("tool_calls")):
-        return message
-    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        return {**message, "content": "".join(part["text"] for part in content)}
-    raise JitneyError(f'{name} needs a content that is text, or a list of {{"type": "text", "text": ...}} parts')
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +15,10 @@ import tokenizers
 from jitney.model.errors import JitneyError
 from jitney.model.files.locate import TOKENIZERS
 from jitney.model.text.bpe import PipelineEncoder, steps
+from jitney.model.text.decoders import Decoding, decoding_of
 from jitney.model.text.markers import Marker
-from jitney.model.text.settings import AddedToken, FolderSettings, read_text
+from jitney.model.text.settings import AddedToken, FolderSettings
+from jitney.model.text.specs import read_spec
 from jitney.model.text.tokenizer import Encoder
 from jitney.model.text.vocabulary import BYTE_PIECE, SPACE, SPECIAL, Conventions, Kind, Vocabulary, padding_piece
 
@@ -41,7 +45,7 @@ def read_parts(file: Path, settings: FolderSettings) -> Parts:
 
 
 def _from_json(file: Path, settings: FolderSettings) -> Parts:
-    text = read_text(file)
+    text = read_spec(file, settings)
     pipeline = _parse_pipeline(file, text)
     declared = {
         token: AddedToken(*(getattr(entry, field) for field in AddedToken._fields))
@@ -62,19 +66,31 @@ def _from_json(file: Path, settings: FolderSettings) -> Parts:
     bytes_at = () if byte_level else [token for token, piece in pieces.items() if BYTE_PIECE.fullmatch(piece)]
     # The pipeline finds the other added tokens itself, after its normalizer where they ask for that.
     markers = [_marker(token, entry) for token, entry in sorted(added.items()) if entry.special]
-    vocabulary = Vocabulary(
-        *_table(pieces, dict.fromkeys(bytes_at, Kind.BYTE), added), markers, byte_level, space_prefix
-    )
-    usual = _leading_token(pipeline, vocabulary)
+    table = _table(pieces, dict.fromkeys(bytes_at, Kind.BYTE), added)
+    try:
+        decoding = (
+            decoding_of(steps(pipeline.decoder), byte_level, SPACE) if pipeline.decoder else Decoding(space_prefix)
+        )
+        leading, trailing = _surrounding_tokens(pipeline, len(table[0]))
+    except JitneyError as error:
+        raise JitneyError(f"{file} cannot be used: {error}") from error
+    vocabulary = Vocabulary(*table, markers, byte_level, space_prefix, decoding)
+    notices = list(_unapplied(pipeline, settings, added, bool(leading), bool(trailing)))
+    conventions = settings.conventions(vocabulary, {"bos": leading[0]} if leading else {}, bool(leading), notices)
+    if leading and settings.flag("add_bos_token", True) and conventions.named.get("bos") != leading[0]:
+        # transformers starts a text with this token, whichever one the configuration calls BOS.
+        named = {**conventions.named, "bos": leading[0]}
+        conventions = replace(conventions, named=named, adds_bos=True, format_1=conventions)
     definition = hashlib.sha256(text.encode() + json.dumps(sorted(added.items())).encode()).digest()
-    encoder = PipelineEncoder(pipeline, byte_level, lambda: definition)
-    return Parts(vocabulary, settings.conventions(vocabulary, usual, bool(usual)), encoder)
+    return Parts(vocabulary, conventions, PipelineEncoder(pipeline, byte_level, partial(bytes, definition)))
 
 
 def _from_model(file: Path, settings: FolderSettings) -> Parts:
     from jitney.model.text.spm import SentencePieceEncoder, read_model  # Most models never need these libraries.
 
     model = read_model(file)
+    if model.denormalizer_spec.precompiled_charsmap or model.trainer_spec.treat_whitespace_as_suffix:
+        raise JitneyError(f"{file} cannot be decoded: it has a denormalizer, or treats whitespace as a suffix")
     pieces = {token: entry.piece for token, entry in enumerate(model.pieces)}
     kinds = {token: entry.type for token, entry in enumerate(model.pieces)}
     built_in = {pieces[token] for token, kind in kinds.items() if kind in SPECIAL}
@@ -83,10 +99,10 @@ def _from_model(file: Path, settings: FolderSettings) -> Parts:
         if entry.special and token in kinds and kinds[token] not in SPECIAL:
             model.pieces[token].type = Kind.CONTROL  # Otherwise the library would find it in plain text.
     spec = model.normalizer_spec
-    spec.add_dummy_prefix = settings.flag("add_prefix_space", spec.add_dummy_prefix)
+    spec.add_dummy_prefix = spaced = settings.flag("add_prefix_space", spec.add_dummy_prefix)
     encoder = SentencePieceEncoder(model, range(len(pieces)), space_after_markers=settings.flag("legacy", True))
     markers = [_marker(token, entry) for token, entry in sorted(added.items())]
-    vocabulary = Vocabulary(*_table(pieces, kinds, added), markers, False, spec.add_dummy_prefix)
+    vocabulary = Vocabulary(*_table(pieces, kinds, added), markers, False, spaced, Decoding(spaced))
     usual = {name: getattr(model.trainer_spec, f"{name}_id") for name in ("bos", "eos", "unk")}
     usual = {name: token for name, token in usual.items() if token in pieces}
     return Parts(vocabulary, settings.conventions(vocabulary, usual, True), encoder)
@@ -112,13 +128,45 @@ def _spelling_of(file: Path, pipeline: tokenizers.Tokenizer) -> tuple[bool, bool
     return False, any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in encoding)
 
 
-def _leading_token(pipeline: tokenizers.Tokenizer, vocabulary: Vocabulary) -> dict[str, int]:
-    """The BOS that the file's post-processor puts before a text, if it does."""
+def _surrounding_tokens(pipeline: tokenizers.Tokenizer, size: int) -> tuple[list[int], list[int]]:
+    """The ids that the file's post-processor puts before a text, at most one, and those that it puts after it."""
+    sides: tuple[list[int], list[int]] = [], []
     for step in steps(pipeline.post_processor):
-        if step["type"] == "TemplateProcessing" and step["single"] and "SpecialToken" in step["single"][0]:
-            ids = step["special_tokens"].get(step["single"][0]["SpecialToken"]["id"], {}).get("ids", [])
-            return {"bos": ids[0]} if ids and ids[0] < len(vocabulary.pieces) else {}
-    return {}
+        if step["type"] == "TemplateProcessing":
+            side = sides[0]
+            for part in step["single"]:
+                if "SpecialToken" in part:
+                    side += step["special_tokens"].get(part["SpecialToken"]["id"], {}).get("ids", [])
+                else:
+                    side = sides[1]
+        elif step["type"] != "ByteLevel":
+            raise JitneyError(f"its post_processor {step['type']} is not supported")
+    if len(sides[0]) > 1 or any(token >= size for token in sides[0]):
+        raise JitneyError(f"its post_processor starts a text with the ids {sides[0]}, and only one BOS is supported")
+    return sides
+
+
+def _unapplied(
+    pipeline: tokenizers.Tokenizer, settings: FolderSettings, added: Mapping[int, AddedToken], bos: bool, eos: bool
+) -> Iterator[str]:
+    if settings.flag("add_bos_token", bos) != bos:
+        yield (
+            f"BOS is {'not ' * bos}added, as add_bos_token in tokenizer_config.json says. tokenizer.json says "
+            "otherwise, and transformers 5 follows that"
+        )
+    if eos and not settings.flag("add_eos_token", False):
+        yield "the EOS that tokenizer.json's post_processor appends is never added to a text"
+    spaces = any(
+        step["type"] == "Prepend" or step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
+        for step in steps(pipeline.normalizer) + steps(pipeline.pre_tokenizer)
+    )
+    if settings.flag("add_prefix_space", spaces) != spaces:
+        yield "tokenizer_config.json's add_prefix_space is not applied: tokenizer.json says otherwise"
+    normalized = [entry.content for entry in added.values() if entry.special and entry.normalized]
+    if pipeline.normalizer and (
+        changed := [one for one in normalized if pipeline.normalizer.normalize_str(one) != one]
+    ):
+        yield f"special tokens such as {changed[0]!r} are flagged normalized, but are matched as they are spelled"
 
 
 def _with_special(added: dict[int, AddedToken], pieces: Mapping[int, str], special: set[str]) -> dict[int, AddedToken]:
@@ -133,7 +181,7 @@ def _with_special(added: dict[int, AddedToken], pieces: Mapping[int, str], speci
 
 
 def _marker(token: int, entry: AddedToken) -> Marker:
-    return Marker(entry.content, token, entry.special, entry.lstrip, entry.rstrip)
+    return Marker(entry.content, token, entry.special, entry.lstrip, entry.rstrip, entry.single_word)
 
 
 def _table(

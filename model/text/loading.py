@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ def load_tokenizer(model: str | Path, *, tokenizer: str | Path | None = None) ->
     `tokenizer` takes the place of the model's own: a tokenizer.json, a tokenizer.model, or another model.
     """
     path = locate(model)
-    metadata = open_gguf(path).metadata if path.is_file() and not _is_tokenizer_file(path) else None
-    loaded = tokenizer_for(path, metadata, tokenizer)
-    for notice in tokenizer_notices(metadata, tokenizer):
+    loaded = _located(path, tokenizer)
+    for notice in loaded.notices:
         warnings.warn(f"{path}: {notice}", stacklevel=2)
     return loaded
 
@@ -40,9 +40,9 @@ def tokenizer_for(path: Path, metadata: Mapping[str, Any] | None, override: str 
         raise JitneyError(f"{path}: {error}") from error
 
 
-def tokenizer_notices(metadata: Mapping[str, Any] | None, override: str | Path | None) -> tuple[str, ...]:
-    """What `tokenizer_for` has to guess, given the same arguments."""
-    return GgufTokenizer(metadata).notices() if metadata is not None and override is None else ()
+def _located(path: Path, override: str | Path | None) -> Tokenizer:
+    metadata = open_gguf(path).metadata if path.is_file() and not _is_tokenizer_file(path) else None
+    return tokenizer_for(path, metadata, override)
 
 
 def _from_gguf(path: Path, source: GgufTokenizer) -> Tokenizer:
@@ -50,7 +50,10 @@ def _from_gguf(path: Path, source: GgufTokenizer) -> Tokenizer:
     if reason is None:
         vocabulary = source.vocabulary()
         conventions = source.conventions(vocabulary)
-        return Tokenizer(vocabulary, conventions, source.encoder(vocabulary, conventions))
+        conventions = replace(conventions, notices=source.guesses() + conventions.notices)
+        return Tokenizer(
+            vocabulary, conventions, source.encoder(vocabulary, conventions), source.format_1_encoder(vocabulary)
+        )
     beside = path.with_name("tokenizer.json")
     if not beside.is_file():
         raise JitneyError(f"{reason}. Put the model's tokenizer.json beside the file, or pass --tokenizer")
@@ -66,7 +69,7 @@ def _from_gguf(path: Path, source: GgufTokenizer) -> Tokenizer:
 def _overridden(path: Path, metadata: Mapping[str, Any] | None, override: Path) -> Tokenizer:
     file = tokenizer_file(override) if override.is_dir() else override
     if not _is_tokenizer_file(file) or file.with_name("tokenizer_config.json").is_file():
-        return load_tokenizer(override)
+        return _located(override, None)
     # A lone file names no stop token and no chat template, so those remain the model's.
     vocabulary, conventions, encoder = read_parts(file, FolderSettings(path if path.is_dir() else file.parent))
     if metadata is not None:

@@ -3,15 +3,20 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, Protocol
 
 from jitney.model.errors import JitneyError
-from jitney.model.text.chat import CHATML, Chat, ChatPrompt, Message
+from jitney.model.text.chat import CHATML, Chat, ChatPrompt, Notices, checked_arguments, shared_length
 from jitney.model.text.detokenizer import Detokenizer, checked_id
 from jitney.model.text.markers import Splitter
+from jitney.model.text.messages import Message, checked_messages, normalized
 from jitney.model.text.piecewise import BLOCK, Offsets, Stretch, checked_text, collected, stretches
+from jitney.model.text.reply_format import ReplyFormat
+from jitney.model.text.reply_reader import ReplyReader
+from jitney.model.text.scored_reply import format_1_reply, scored_reply
 from jitney.model.text.vocabulary import Conventions, Vocabulary
 
 
@@ -29,10 +34,19 @@ class Encoder(Protocol):
 class Tokenizer:
     """Text to token ids and back. It never changes, so threads can share one. `load_tokenizer` makes it."""
 
-    def __init__(self, vocabulary: Vocabulary, conventions: Conventions, encoder: Encoder) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        conventions: Conventions,
+        encoder: Encoder,
+        format_1_encoder: Callable[[], Encoder] | None = None,
+    ) -> None:
         self._vocabulary = vocabulary
         self._conventions = conventions
-        self._encoder = encoder
+        self._encoder, self._format_1_encoder = encoder, format_1_encoder
+        # Goes before text that continues other text, to take the space that SentencePiece would put there.
+        self._lead = "\n" * vocabulary.space_prefix
+        self._chat_notices = Notices()
         self._all_markers = Splitter(vocabulary.markers)
         self._special_markers = Splitter(marker for marker in vocabulary.markers if marker.special)
         self._plain_markers = Splitter(marker for marker in vocabulary.markers if not marker.special)
@@ -43,17 +57,30 @@ class Tokenizer:
         self.prefix_id = self.eos_id if self.bos_id is None else self.bos_id
         self.adds_bos = conventions.adds_bos
         self.stop_ids = conventions.stop_ids
-        self.chat_template = conventions.chat_template
+        self.chat_template = conventions.chat_templates.get("default")
+        self.notices = conventions.notices
 
     @cached_property
     def digest(self) -> str:
         """SHA-256 of everything that decides the ids of a text or a chat."""
-        settings = [self._vocabulary.markers, dict(self._conventions.named), self.adds_bos, self.chat_template]
+        markers = [marker if marker.single_word else marker[:-1] for marker in self._vocabulary.markers]
+        settings = [markers, dict(self._conventions.named), self.adds_bos, self.chat_template]
+        # Left out where there are none, so that most tokenizers keep the digest that older receipts have.
+        if any(more := (self._conventions.further_spellings(), self._conventions.chat_templates.get("tool_use"))):
+            settings.append(more)
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode() + self._encoder.definition()).hexdigest()
 
     def format_1(self) -> "Tokenizer":
         """This tokenizer under the rules by which results of format 1 were computed, to reproduce or resume them."""
-        return self
+        then = self._conventions.format_1 or self._conventions
+        spellings = {f"{name}_token": self._vocabulary.pieces[token] for name, token in then.named.items()}
+        templates = {"default": self.chat_template} if self.chat_template else {}
+        markers = [marker._replace(single_word=False) for marker in self._vocabulary.markers]
+        return _Format1Tokenizer(
+            replace(self._vocabulary, markers=markers),
+            replace(then, chat_templates=templates, spellings=spellings),
+            self._format_1_encoder() if self._format_1_encoder else self._encoder,
+        )
 
     def disagreement(self, other: "Tokenizer") -> str | None:
         """None if each id means the same in both, padding apart; otherwise a sentence on the first difference."""
@@ -115,6 +142,13 @@ class Tokenizer:
         """A decoder for the tokens that follow the prompt `after`."""
         return Detokenizer(self._vocabulary, after)
 
+    def reader(self, prompt: ChatPrompt) -> ReplyReader:
+        """A decoder for the answer to `prompt`. It keeps reasoning and calls of tools apart if the prompt says so."""
+        if prompt.reply is None or not prompt.reply.apart:
+            return ReplyReader(self.stream(prompt.tokens), None, ())
+        controls = (marker for marker in self._vocabulary.markers if marker.special)
+        return ReplyReader(self.stream(prompt.tokens), prompt.reply, controls)
+
     def is_special(self, token: int) -> bool:
         """Whether it is a control token, which `decode` leaves out."""
         return self._vocabulary.is_special(checked_id(token))
@@ -132,7 +166,8 @@ class Tokenizer:
         **template_variables: Any,
     ) -> str:
         """The conversation as the chat template writes it. To tokenize one, use `encode_chat`."""
-        return self._chat(messages, fallback_chatml, template_variables).text(add_generation_prompt)
+        chat = self._chat(messages, fallback_chatml, template_variables)
+        return chat.reveal(self._rendered(chat, add_generation_prompt))
 
     def encode_chat(
         self,
@@ -144,27 +179,65 @@ class Tokenizer:
         **template_variables: Any,
     ) -> ChatPrompt:
         """The ids of a conversation. Only the template can write special tokens: in a message they stay text."""
-        return self._chat(messages, fallback_chatml, template_variables).prompt(add_generation_prompt, most)
+        chat = self._chat(messages, fallback_chatml, template_variables)
+        text = self._rendered(chat, add_generation_prompt)
+        tokens = self._encode_rendered(chat, text, most)
+        if not add_generation_prompt:
+            return ChatPrompt(tokens, len(tokens))
+        history = self._encode_rendered(chat, chat.render(chat.messages, False))
+        reply = ReplyFormat.after(text, chat.template, template_variables.get("tools"))
+        return ChatPrompt(tokens, shared_length(history, tokens), reply)
 
     def encode_reply(
-        self, messages: Sequence[Message], *, fallback_chatml: bool = False, **template_variables: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        fallback_chatml: bool = False,
+        most: int | None = None,
+        **template_variables: Any,
     ) -> tuple[list[int], int]:
-        """The ids of a conversation that ends in an assistant message, and the index at which that message begins."""
-        return self._chat(messages, fallback_chatml, template_variables).reply()
+        """The ids for scoring a conversation's last message, the assistant's, and the index at which that begins.
+
+        They are the prompt that generation would see, then the message's content and the marker that closes it.
+        """
+        chat = self._chat(messages, fallback_chatml, template_variables)
+        reply = scored_reply(chat, self.stop_ids)
+        for notice in filter(None, (*chat.omissions(chat.messages[:-1], True), reply.notice)):
+            self._chat_notices.give(notice)
+        tokens = self._encode_rendered(chat, reply.context + reply.text, most)
+        context = self._encode_rendered(chat, reply.context)
+        if tokens[: len(context)] != context:
+            # A token spans the join, but a model can only continue the ids that it is given.
+            lead = self._encode_rendered(chat, self._lead, bos=False)
+            tokens = context + self._encode_rendered(chat, self._lead + reply.text, bos=False)[len(lead) :]
+        return tokens, len(context)
 
     def _chat(self, messages: Sequence[Message], fallback_chatml: bool, variables: Mapping[str, Any]) -> Chat:
-        template = self.chat_template or (CHATML if fallback_chatml else None)
+        templates = self._conventions.chat_templates
+        template = templates.get("tool_use") if variables.get("tools") is not None else None
+        template = template or self.chat_template or (CHATML if fallback_chatml else None)
+        if template is None and templates:
+            raise JitneyError(f"this model has no default chat template, only {', '.join(map(repr, templates))}")
         if template is None:
             raise JitneyError("this model has no chat template: give it a plain prompt, or use an instruction model")
-        spellings = {f"{name}_token": self._vocabulary.pieces[token] for name, token in self._conventions.named.items()}
-        return Chat(template, messages, variables, spellings, self._special_markers, self._encode_rendered)
+        given = self._for_template(messages), checked_arguments(variables)
+        return Chat(template, *given, self._conventions.spellings, self._special_markers)
 
-    def _encode_rendered(self, text: str, reveal: Callable[[str], str], most: int | None = None) -> list[int]:
+    def _for_template(self, messages: Sequence[Message]) -> list[Message]:
+        return list(map(normalized, checked_messages(messages)))
+
+    def _rendered(self, chat: Chat, add_generation_prompt: bool) -> str:
+        text = chat.render(chat.messages, add_generation_prompt)
+        for notice in chat.omissions(chat.messages, add_generation_prompt):
+            self._chat_notices.give(notice)
+        return text
+
+    def _encode_rendered(self, chat: Chat, text: str, most: int | None = None, bos: bool | None = None) -> list[int]:
         parts = (
-            self._parts(reveal(text[start:end]), self._plain_markers, start == 0) if token is None else [[token]]
+            self._parts(chat.reveal(text[start:end]), self._plain_markers, start == 0) if token is None else [[token]]
             for start, end, token in self._special_markers.split(text)
         )
-        return collected(self._with_bos(chain.from_iterable(parts), None), most)
+        return collected(self._with_bos(chain.from_iterable(parts), bos), most)
 
     def _parts(self, text: str, splitter: Splitter, first: bool) -> Iterable[list[int]]:
         """The ids, lazily. A short text needs no offsets, and is quicker without."""
@@ -176,8 +249,7 @@ class Tokenizer:
         return [ids]
 
     def _window(self, splitter: Splitter, first: bool, text: str, at_start: bool) -> tuple[list[int], Offsets]:
-        # The space that SentencePiece adds would shift every token in a run such as "aaaa", so a line break takes it.
-        lead = "\n" * (self._vocabulary.space_prefix and not at_start)
+        lead = "" if at_start else self._lead
         text = lead + text
         ids: list[int] = []
         spans: Offsets = []
@@ -206,3 +278,19 @@ class Tokenizer:
         if self.bos_id is None:
             raise JitneyError("a BOS token was asked for, but this tokenizer defines none")
         return [] if ids[:1] == [self.bos_id] else [self.bos_id]
+
+
+class _Format1Tokenizer(Tokenizer):
+    def encode_reply(
+        self,
+        messages: Sequence[Message],
+        *,
+        fallback_chatml: bool = False,
+        most: int | None = None,
+        **template_variables: Any,
+    ) -> tuple[list[int], int]:
+        chat = self._chat(messages, fallback_chatml, template_variables)
+        return format_1_reply(chat, partial(self._encode_rendered, chat, most=most))
+
+    def _for_template(self, messages: Sequence[Message]) -> list[Message]:
+        return checked_messages(messages)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from itertools import compress, count
 
+from jitney.model.text.decoders import Decoding
 from jitney.model.text.markers import Marker
 
 SPACE = "\u2581"
@@ -48,7 +49,8 @@ class Vocabulary:
     kinds: Sequence[int]
     markers: Sequence[Marker]
     byte_level: bool  # Pieces are spelled in GPT-2's byte alphabet; otherwise they are text with U+2581 for a space.
-    space_prefix: bool  # Encoding puts a space before the text, which decoding takes off again.
+    space_prefix: bool  # Encoding puts a space before the text.
+    decoding: Decoding
 
     def token_bytes(self, token: int) -> bytes:
         kind = self._kind(token)
@@ -97,7 +99,16 @@ class Conventions:
     named: Mapping[str, int]  # The ids of those among "bos", "eos", "unk" and "pad" that are defined.
     adds_bos: bool
     stop_ids: frozenset[int]
-    chat_template: str | None
+    chat_templates: Mapping[str, str]  # By name. "tool_use" serves when tools are offered, and otherwise "default".
+    spellings: Mapping[str, str]  # Of the special tokens, by the names that a template knows them by: "sep_token".
+    notices: tuple[str, ...] = ()  # On what the files ask for and Jitney does not do.
+    format_1: "Conventions | None" = None  # As results of format 1 took them, where `named` or `adds_bos` differed.
+
+    def further_spellings(self) -> dict[str, str]:
+        """The special tokens that a chat template uses, beyond those in `named`."""
+        usual = {f"{name}_token" for name in self.named}
+        used = (name for name in self.spellings if any(name in text for text in self.chat_templates.values()))
+        return {name: self.spellings[name] for name in used if name not in usual}
 
 
 def padding_piece(token: int) -> str:

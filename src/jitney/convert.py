@@ -59,14 +59,14 @@ def convert(
     source, out, wanted = locate(model), Path(out).expanduser(), Type[type.upper()]
     checkpoint = open_checkpoint(source)
     _check_destination(out, source, checkpoint)
-    notices = convertible(checkpoint)
+    notices = list(convertible(checkpoint))
 
     metadata = checkpoint.metadata | {
         "general.file_type": int(FILE_TYPES[type]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
     if source.is_dir():
-        metadata |= gguf_vocabulary(source, checkpoint.tensors["token_embd.weight"].shape[0])
+        metadata |= gguf_vocabulary(source, checkpoint.tensors["token_embd.weight"].shape[0], notices.append)
     tensors = [_converted(name, tensor, wanted) for name, tensor in checkpoint.tensors.items()]
     done, total = 0, sum(tensor.nbytes for tensor in tensors)
 
@@ -77,7 +77,7 @@ def convert(
             progress(done, total)
 
     write_gguf(out, metadata, tensors, written)
-    return Conversion(out, notices + _notices(checkpoint, tensors, wanted))
+    return Conversion(out, (*notices, *_notices(checkpoint, tensors, wanted)))
 
 
 def _check_destination(out: Path, source: Path, checkpoint: Checkpoint) -> None:
@@ -85,7 +85,13 @@ def _check_destination(out: Path, source: Path, checkpoint: Checkpoint) -> None:
         return
     if not out.is_file():
         raise JitneyError(f"cannot write {out}: it is not a regular file")
-    inputs = [*checkpoint.files, *source.glob("*.json"), *source.glob("*.model"), *source.glob("*.jinja")]
+    inputs = [
+        *checkpoint.files,
+        *source.glob("*.json"),
+        *source.glob("*.model"),
+        *source.glob("*.jinja"),
+        source / "merges.txt",
+    ]
     if any(file.exists() and out.samefile(file) for file in inputs):
         raise JitneyError(f"{out} is part of the model being converted: choose another name")
 

@@ -156,7 +156,9 @@ def test_a_constraint_that_cannot_be_enforced_is_refused_with_the_reason(setting
 
 
 def matcher_of(tokenizer, **constraint):
-    return grammars.matcher_for(Settings.checked(**constraint), tokenizer, tokenizer.size, 0, tokenizer.stop_ids)
+    return grammars.matcher_for(
+        Settings.checked(**constraint).constraint, tokenizer, tokenizer.size, 0, tokenizer.stop_ids
+    )
 
 
 def place(tokens):

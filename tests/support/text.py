@@ -1,5 +1,6 @@
 """Texts, vocabularies and templates that the tokenizer tests share with the script that records their references."""
 
+import base64
 import hashlib
 import json
 import shutil
@@ -12,13 +13,14 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from jitney.model.text.export import gguf_vocabulary
 from jitney.model.text.loading import tokenizer_for
+from jitney.model.text.vocabulary import BYTE_OF_CHARACTER
 from support.data import TINY
 
 DATA = Path(__file__).parents[1] / "model" / "text" / "data"
 BPE_FOLDER = TINY / "llama" / "hf"
 SPM_FOLDER = DATA / "spm"
-VOCABULARIES = ["deepseek-coder", "falcon", "gpt-2", "llama-spm", "starcoder"]
-REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+VOCABULARIES = ["deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-spm", "starcoder"]
+REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"]
 
 SAMPLE = (
     "Hello world, it's the driver's turn: I'LL pay 1234567 or 3.14159, they'RE told; we've 42nd 007.\n\n"
@@ -29,6 +31,12 @@ SAMPLE = (
 TEXTS = [SAMPLE, "Hello world", "a", "two  spaces\n", ""]
 MARKED_TEXTS = ["<s>Hello</s> world<|user|>\n hi", "a<tool>b <tool> c"]
 PHI3_TEXT = "a<|user|>\n hi<tool>  x<|endoftext|> y"
+CLASSES = ["GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"]
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 CHATS = [
     [{"role": "user", "content": "Hi"}],
@@ -81,6 +89,28 @@ def phi3_vocabulary():
     metadata = gguf_vocabulary(SPM_FOLDER, 403) | {"general.name": "Phi-3 mini"}
     metadata["tokenizer.ggml.tokens"][-1] = "<|endoftext|>"  # llama.cpp insists on it in a model of this name.
     return metadata
+
+
+def write_tekken(folder):
+    """A tekken.json with the vocabulary of `pair_vocabulary`, and one entry past its size."""
+    pieces = pair_vocabulary("tekken")["tokenizer.ggml.tokens"][1:]
+    data = [b"".join(map(BYTE_OF_CHARACTER.get, piece)) for piece in [*pieces, "ello"]]
+    tekken = {
+        "config": {"pattern": TEKKEN, "default_vocab_size": len(pieces) + 6, "default_num_special_tokens": 6},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(one).decode()} for rank, one in enumerate(data)],
+        "special_tokens": [{"rank": at, "token_str": one} for at, one in enumerate(["<unk>", "<s>", "</s>", "<pad>"])],
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    return folder
+
+
+def write_vocab_and_merges(folder, tokenizer_class):
+    pairs = pair_vocabulary("gpt-2")
+    tokens = ["<|endoftext|>", "<|padding|>", *pairs["tokenizer.ggml.tokens"][1:]]
+    (folder / "vocab.json").write_text(json.dumps({piece: token for token, piece in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *pairs["tokenizer.ggml.merges"], ""]), "utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class}))
+    return folder
 
 
 def write_vocabulary(path, metadata):

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jitney.engine.settings import Settings
+from jitney.model.text.tool_calls import ToolCall
 
 FinishReason = Literal["stop", "length", "context", "cancelled"]
 Alternatives = tuple[tuple[int, float], ...]  # (id, log-probability), likeliest first
@@ -46,6 +47,7 @@ class Token:
     logprob: float  # the model's own
     sampling_logprob: float  # after all the stages of sampling
     top_logprobs: Alternatives
+    reasoning: str = ""  # what it adds to `Turn.reasoning`
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,9 @@ class Turn:
     sampling_logprobs: list[float] | None
     top_logprobs: list[Alternatives] | None  # with `top_logprobs=K`
     speculation: Speculation | None = None  # with a draft
+    # Of a chat reply whose format keeps these apart from the answer, such as gpt-oss's.
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import sentencepiece
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from jitney.model.files.locate import locate
 from jitney.model.text.export import gguf_vocabulary
@@ -82,6 +83,16 @@ def from_llama_cpp(scratch):
     }
 
 
+def from_other_files(scratch):
+    found = {}
+    for name in text.CLASSES:
+        (scratch / name).mkdir()
+        tokenizer = AutoTokenizer.from_pretrained(text.write_vocab_and_merges(scratch / name, name))
+        found[name] = [text.digest(tokenizer.encode(text.SAMPLE)), tokenizer.bos_token_id, tokenizer.eos_token_id]
+    tekken = MistralConverter(str(text.write_tekken(scratch) / "tekken.json")).converted()
+    return found | {"tekken": text.digest(tekken.encode(text.SAMPLE, add_special_tokens=False).ids)}
+
+
 def from_real_model(folder, scratch):
     # This class uses tokenizer.json as written. AutoTokenizer in transformers 5 drops SmolLM2's split at digits.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
@@ -99,6 +110,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary) / "vocabulary.gguf"
         results = {
+            "other files": from_other_files(Path(temporary)),
             "real": {name: from_real_model(locate(name), scratch) for name in text.REAL_MODELS},
             "llama.cpp": from_llama_cpp(scratch),
             "transformers": {"bpe": from_transformers(text.BPE_FOLDER), "spm": from_transformers(text.SPM_FOLDER)},

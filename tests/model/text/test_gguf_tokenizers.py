@@ -10,6 +10,8 @@ from jitney.model.text.pretokenizers import PRE_TOKENIZERS
 from support import text
 from support.data import shared_file
 
+BETWEEN = "\n__ggml_vocab_test__\n"
+USUAL = ("gpt-2", "llama-spm")
 LLAMA_CPP = text.references()["llama.cpp"]
 
 
@@ -23,11 +25,13 @@ def with_tokens(*pieces, kind=1):
     return changed(metadata, tokens=[*metadata["tokenizer.ggml.tokens"], *pieces], token_type=types)
 
 
-@pytest.mark.parametrize("name", text.VOCABULARIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in USUAL)) for name in text.VOCABULARIES]
+)
 def test_real_vocabularies_give_llama_cpps_ids(name):
     stem = f"vocab/ggml-vocab-{name}.gguf"
     tokenizer = load_tokenizer(shared_file(stem))
-    cases = shared_file(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    cases = shared_file(f"{stem}.inp").read_bytes().decode().removesuffix(BETWEEN).split(BETWEEN)
     lines = shared_file(f"{stem}.out").read_text().splitlines()
     assert len(cases) > 40
     for case, line in zip(cases, lines, strict=True):
@@ -46,8 +50,33 @@ def test_stories_vocabulary_round_trips():
 
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_pre_tokenizers_cut_where_llama_cpp_does(pre):
-    ids = [text.from_metadata(text.pair_vocabulary(pre, order)).encode(text.SAMPLE) for order in (1, -1)]
-    assert list(map(text.digest, ids)) == LLAMA_CPP["pre"][pre]
+    tokenizers = [text.from_metadata(text.pair_vocabulary(pre, order)) for order in (1, -1)]
+    if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):  # where llama.cpp approximates the models' own rules
+        tokenizers = [tokenizer.format_1() for tokenizer in tokenizers]
+    assert [text.digest(tokenizer.encode(text.SAMPLE)) for tokenizer in tokenizers] == LLAMA_CPP["pre"][pre]
+
+
+@pytest.mark.parametrize("pre", ["tekken", "pixtral", "gpt-4o", "llama4"])
+def test_combining_marks_stay_in_their_word(pre):
+    tokenizer = text.from_metadata(text.pair_vocabulary(pre))
+    pieces = text.pair_vocabulary(pre)["tokenizer.ggml.tokens"]
+    assert pieces[tokenizer.encode("e\u0301", bos=False)[0]] == "e\xcc"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tokenizer.ggml.add_eos_token": True},
+        {"tokenizer.ggml.add_space_prefix": True},
+        {"tokenizer.ggml.suppress_tokens": np.arange(2)},
+        {"general.sampling.temp": 0.6},
+    ],
+)
+def test_a_setting_that_is_not_applied_is_named(keys):
+    plain = text.pair_vocabulary("gpt-2") | {"tokenizer.ggml.add_eos_token": False}
+    assert text.from_metadata(plain).notices == ()
+    (notice,) = text.from_metadata(plain | keys).notices
+    assert next(iter(keys)) in notice
 
 
 def test_phi3_markers_swallow_the_whitespace_after_them():

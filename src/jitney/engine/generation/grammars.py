@@ -14,7 +14,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from jitney.decode.constraints import RECENT, Constraints, Queries
 from jitney.engine.cache.manager import common_prefix
-from jitney.engine.settings import Settings
 from jitney.model.errors import JitneyError
 from jitney.model.text.tokenizer import Tokenizer
 
@@ -25,6 +24,7 @@ JSON_STYLE: Any = {
     "key_separator": ": ",
 }
 
+Constraint = tuple[str, str]  # its kind and its text, as `Settings.constraint` has them
 Mask = UInt32[np.ndarray, "words"]
 
 # Sessions share compiled loops, so a loop names a matcher by a number.
@@ -84,12 +84,12 @@ class Matcher:
 
 
 def matcher_for(
-    settings: Settings, tokenizer: Tokenizer, vocabulary: int, prompt_length: int, stop_ids: frozenset[int]
+    constraint: Constraint | None, tokenizer: Tokenizer, vocabulary: int, prompt_length: int, stop_ids: frozenset[int]
 ) -> Matcher | None:
     """Refuses a constraint that cannot be enforced. `stop_ids` are the turn's, the model's own among them."""
-    if settings.constraint is None:
+    if constraint is None:
         return None
-    return Matcher(_compiled(*settings.constraint, tokenizer, vocabulary), prompt_length, stop_ids)
+    return Matcher(_compiled(*constraint, tokenizer, vocabulary), prompt_length, stop_ids)
 
 
 def constraints_of(matchers: Sequence[Matcher | None]) -> Constraints | None:

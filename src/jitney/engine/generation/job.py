@@ -11,6 +11,7 @@ from jitney.decode.processors import States
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.runner import Interval
 from jitney.engine.generation.grammars import matcher_for
+from jitney.engine.generation.reply_grammar import reply_constraint
 from jitney.engine.generation.stops import StopMatcher, spelled_controls
 from jitney.engine.results import Alternatives, FinishReason, Route, Speculation, Timings, Token, Turn
 from jitney.engine.settings import Settings, checked_ids, real, says_stop, whole
@@ -55,8 +56,8 @@ def encode_prompt(
     ids = given.tokens if isinstance(given, ChatPrompt) else given
     if not 0 < len(ids) <= most:
         raise refusal(len(ids))
-    history = min(given.history, len(ids) - 1) if isinstance(given, ChatPrompt) else len(ids) - 1
-    return ChatPrompt(checked_ids(ids, engine.network.vocab_size), history)
+    chat = given if isinstance(given, ChatPrompt) else ChatPrompt(ids, len(ids))
+    return ChatPrompt(checked_ids(ids, engine.network.vocab_size), min(chat.history, len(ids) - 1), chat.reply)
 
 
 class Job:
@@ -92,7 +93,8 @@ class Job:
         self.stop_ids = frozenset({*own, *checked_ids(settings.stop_tokens, vocabulary)})
         for token, _ in settings.logit_bias:
             whole("an id in logit_bias", token, 0, vocabulary - 1)
-        self.matcher = matcher_for(settings, tokenizer, vocabulary, len(prompt.tokens), self.stop_ids)
+        constraint = reply_constraint(prompt.reply, settings.constraint, tokenizer)
+        self.matcher = matcher_for(constraint, tokenizer, vocabulary, len(prompt.tokens), self.stop_ids)
         if settings.top_logprobs > vocabulary:
             raise JitneyError(f"top_logprobs is {settings.top_logprobs}, more than the model has tokens")
         self.finish_reason: FinishReason | None = "length" if settings.max_tokens == 0 else None
@@ -100,7 +102,7 @@ class Job:
         self._deadline = (
             math.inf if timeout is None else time.monotonic() + real("timeout", timeout, -math.inf, math.inf)
         )
-        self._detokenizer = tokenizer.stream(prompt.tokens)
+        self._reader = tokenizer.reader(prompt)
         self._stops = StopMatcher(settings.stop, spelled_controls(settings.stop, tokenizer))
 
     @property
@@ -128,12 +130,13 @@ class Job:
     def deliver(self, token_id: int, logprob: float, sampling_logprob: float, top: Alternatives) -> None:
         if math.isnan(sampling_logprob):
             return self._fail()
-        text = self._stops.push("" if token_id in self.stop_ids else self._detokenizer.push(token_id), token_id)
+        reasoned = len(self._reader.reasoning)
+        text = self._stops.push("" if token_id in self.stop_ids else self._reader.push(token_id), token_id)
         ended = token_id in self.stop_ids or self._stops.stopped
         if ended or len(self.prompt.tokens) + len(self.generated) + 1 >= self.limit:
             text += self._rest()
             self.finish_reason = "stop" if ended or self._stops.stopped else self._at_limit
-        self.generated.append(Token(token_id, text, logprob, sampling_logprob, top))
+        self.generated.append(Token(token_id, text, logprob, sampling_logprob, top, self._reader.reasoning[reasoned:]))
         self.text += text
         if self._on_token is not None:
             start = time.perf_counter()
@@ -173,6 +176,8 @@ class Job:
             sampling_logprobs=[token.sampling_logprob for token in generated] if settings.logprobs else None,
             top_logprobs=[token.top_logprobs for token in generated] if settings.top_logprobs else None,
             speculation=self.speculation,
+            reasoning=self._reader.reasoning or None,
+            tool_calls=self._reader.calls or None,
         )
 
     def _fail(self) -> None:
@@ -193,5 +198,5 @@ class Job:
         """The text that was being held back."""
         if self._stops.stopped:
             return ""
-        text = self._stops.push(self._detokenizer.flush())
+        text = self._stops.push(self._reader.flush())
         return text if self._stops.stopped else text + self._stops.flush()
