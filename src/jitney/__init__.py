@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from jitney.evaluation.compare import compare as compare
     from jitney.evaluation.perplexity import Perplexity as Perplexity
     from jitney.evaluation.perplexity import perplexity as perplexity
-    from jitney.evaluation.reproduce import Reproduction as Reproduction
     from jitney.evaluation.reproduce import reproduce as reproduce
+    from jitney.evaluation.tables import show as show
+    from jitney.evaluation.verdict import Reproduction as Reproduction
     from jitney.model.errors import ComputeError as ComputeError
     from jitney.model.errors import JitneyError as JitneyError
     from jitney.model.loading import load as load
@@ -35,7 +36,7 @@ _HOMES = {
     "JitneyError": "jitney.model.errors",
     "Model": "jitney.model.model",
     "Perplexity": "jitney.evaluation.perplexity",
-    "Reproduction": "jitney.evaluation.reproduce",
+    "Reproduction": "jitney.evaluation.verdict",
     "Scores": "jitney.engine.results",
     "Session": "jitney.session",
     "Settings": "jitney.engine.settings",
@@ -51,6 +52,7 @@ _HOMES = {
     "perplexity": "jitney.evaluation.perplexity",
     "reproduce": "jitney.evaluation.reproduce",
     "score": "jitney.scoring.api",
+    "show": "jitney.evaluation.tables",
 }
 __all__ = [*_HOMES]
 

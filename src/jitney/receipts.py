@@ -24,7 +24,7 @@ from jitney.session import Session
 
 JsonObject = dict[str, Any]  # a receipt, or a part of one
 
-FORMAT = 1
+FORMAT = 2  # docs/upgrading.md says what format 1 computed otherwise; `format_1` arguments ask for that
 LIBRARIES = ("jitney", "jax", "jaxlib", "flax", "numpy", "tokenizers", "sentencepiece")
 
 _file_hashes: WeakKeyDictionary[Model, Future[list[str]]] = WeakKeyDictionary()
@@ -55,7 +55,7 @@ def _hash_files(files: Sequence[Path], future: Future[list[str]]) -> None:
         future.set_exception(error)
 
 
-def model_record(session: Session) -> JsonObject:
+def model_record(session: Session, *, format_1: bool = False) -> JsonObject:
     """Waits for the hashes. Dense or replaced weights may no longer be the files', so they get their own."""
     model = session.model
     leaves = jax.tree.leaves(session.weights, is_leaf=lambda node: isinstance(node, Packed))
@@ -65,7 +65,7 @@ def model_record(session: Session) -> JsonObject:
         "architecture": model.config.architecture,
         "weights": start_hashing(model).result(),
         "weights_in_memory": None if as_stored else _arrays_digest(jax.tree.leaves(session.weights)),
-        "tokenizer": model.tokenizer.digest,
+        "tokenizer": (model.tokenizer.format_1() if format_1 else model.tokenizer).digest,
     }
 
 
@@ -130,18 +130,18 @@ class Difference:
 
 def differences(recorded: JsonObject, found: JsonObject, ignore: Collection[str] = ("path",)) -> list[Difference]:
     """Every value that differs, apart from those under a key in `ignore`, at any depth."""
-    old, new = dict(_flattened(recorded, ignore)), dict(_flattened(found, ignore))
+    old, new = dict(flattened(recorded, ignore)), dict(flattened(found, ignore))
     return [Difference(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
 
 
-def _flattened(record: JsonObject, ignore: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(record: JsonObject, ignore: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
         if key in ignore:
             continue
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
         if isinstance(value, dict):
-            yield from _flattened(value, ignore, f"{prefix}{key}.")
+            yield from flattened(value, ignore, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

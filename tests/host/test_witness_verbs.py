@@ -20,7 +20,7 @@ from support.verbs import OTHER_FRONTS, TEXT, VERBS
 COMMANDS = sorted(typer.main.get_command(app).commands)
 ARCHITECTURES = sorted(folder.name for folder in TINY.iterdir() if folder.is_dir())
 # Naming these keeps an invocation from passing because it never reached the model.
-RUN_NO_MODEL = {"convert", "inspect", "pull", "tokenize"}
+RUN_NO_MODEL = {"convert", "inspect", "pull", "show", "tokenize"}
 
 
 class Spy(threading.local):

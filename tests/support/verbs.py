@@ -61,6 +61,7 @@ VERBS = {
     "eval": _eval,
     "serve": _serve,
     "reproduce": _reproduce,
+    "show": lambda model, folder: jitney("show", DATA / "result-format-1.json"),
     "compare": lambda model, folder: jitney("compare", model, model, "--text", folder / "text.txt"),
     "score": _score,
     "merge": _merge,

@@ -20,6 +20,7 @@ from jitney.cli import (
     reproduce,
     score,
     serve,
+    show,
     tokenize,
 )
 
@@ -38,6 +39,7 @@ app.command()(score.score)
 app.command()(merge.merge)
 app.command()(compare.compare)
 app.command()(reproduce.reproduce)
+app.command()(show.show)
 app.command("eval", context_settings=eval.SETTINGS)(eval.evaluate)
 
 

@@ -2,17 +2,16 @@
 
 import io
 import json as json_module
-import logging
 import re
 import sys
 from contextlib import redirect_stdout
-from importlib.util import find_spec
-from typing import Annotated
+from copy import copy
+from typing import Annotated, Any
 
 import typer
 
 from jitney.cli import REFUSED, options, output
-from jitney.model.errors import ComputeError, JitneyError
+from jitney.model.errors import JitneyError
 
 # The short flags are left to the harness, where -t is --tasks and -c is --use_cache.
 SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -23,7 +22,10 @@ def evaluate(
     model: options.ModelName,
     context: Annotated[int | None, typer.Option("--context", metavar="N", min=2, help="In tokens.")] = None,
     tokenizer: options.TokenizerPath = None,
-    device: options.Device = "auto",
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    device: Annotated[
+        str, typer.Option("--device", metavar="NAME", help="auto, cpu, gpu, tpu, or as for torch, cuda or cuda:N.")
+    ] = "auto",
     backend: options.Backend = "auto",
     precision: options.Precision = None,
     threads: Annotated[
@@ -41,14 +43,16 @@ def evaluate(
     if model.startswith("-"):
         raise JitneyError("the model comes first: jitney eval MODEL --tasks NAME")
     locate(model)
-    if find_spec("lm_eval") is None:
-        raise JitneyError("eval needs lm-evaluation-harness: pip install 'jitney[eval]'")
+    from jitney.evaluation.rerun_eval import require_harness
+
+    require_harness()
     flags = [re.sub(r"(?<=^--)[a-z-]+", lambda name: name[0].replace("-", "_"), flag) for flag in invocation.args]
     if any(flag.partition("=")[0] in ("--model", "-M") for flag in flags):
         raise JitneyError("eval takes no --model: its model is MODEL")
     own = {
         "max_length": context,
         "tokenizer": tokenizer,
+        "chat_template_kwargs": options.template_arguments(chat_template_kwargs) or None,
         "backend": backend,
         "precision": precision,
         "threads": threads,
@@ -56,32 +60,38 @@ def evaluate(
     arguments = {"pretrained": model} | {name: value for name, value in own.items() if value not in (None, "auto")}
     start = ["--model", "jitney", "--model_args", json_module.dumps(arguments), "--device", device]
     options.configure_jax(device)
-    printed = _run([*start, "--batch_size", "auto", *flags, *["--show_config"] * json])
+    printed, asked = _run([*start, "--batch_size", "auto", *flags, *["--show_config"] * json])
     if json:
         # --show_config prints the results as indented JSON, among the harness's other lines.
         opening = printed.rindex('{\n  "results"')
-        output.print_json(json_module.JSONDecoder().raw_decode(printed, opening)[0])
+        results = json_module.JSONDecoder().raw_decode(printed, opening)[0]
+        # `reproduce` needs these. The harness adds the first two only to the files that it writes.
+        results |= {name: getattr(asked, name) for name in ("system_instruction", "fewshot_as_multiturn")}
+        results["config"]["samples"] = asked.samples
+        output.print_json(results)
     else:
         output.write(printed)
 
 
-def _run(arguments: list[str]) -> str:
-    """Returns what the harness prints."""
-    from lm_eval.__main__ import cli_evaluate
+def _run(arguments: list[str]) -> tuple[str, Any]:
+    """Returns what the harness prints, and its configuration."""
+    from lm_eval._cli import HarnessCLI
+    from lm_eval.config.evaluate_config import EvaluatorConfig
+    from lm_eval.utils import setup_logging
 
     import jitney.evaluation.harness  # noqa: F401  Registers the model.
+    from jitney.evaluation.rerun_eval import harness_errors
 
     original, sys.argv = sys.argv, ["lm-eval", "run", *arguments]
     try:
-        with redirect_stdout(io.StringIO()) as printed:
-            cli_evaluate()
+        with harness_errors(), redirect_stdout(io.StringIO()) as printed:
+            setup_logging()
+            parser = HarnessCLI()
+            parsed = parser.parse_args()
+            asked = EvaluatorConfig.from_cli(copy(parsed))
+            parser.execute(parsed)
     except SystemExit as exit_:  # its parser has printed the reason
         raise typer.Exit(REFUSED if exit_.code else 0) from None
-    except (JitneyError, ComputeError, MemoryError):
-        raise
-    except Exception as error:  # a task is the user's own configuration and code, and can fail in any way
-        logging.getLogger("lm_eval").debug("The harness failed", exc_info=True)
-        raise JitneyError(f"lm-eval stopped with {type(error).__name__}: {error}") from error
     finally:
         sys.argv = original
-    return printed.getvalue()
+    return printed.getvalue(), asked

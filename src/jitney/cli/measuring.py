@@ -1,20 +1,20 @@
-"""What `perplexity` and `compare` share: their options, and how they print figures."""
+"""What `perplexity` and `compare` share: their options."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from jitney.cli import options
+from jitney.data.readers import FormatName
+from jitney.data.storage import locate
 
 if TYPE_CHECKING:
-    from jitney.evaluation.corpus import Corpus
-    from jitney.evaluation.protocols import Protocol
+    from jitney.evaluation.plan import Plan
     from jitney.evaluation.trial import Trial
 
-CORPUS_HELP = "Plain text, - for stdin, or a data set: JSON Lines, CSV, TSV or Parquet."
+CORPUS_HELP = "Plain text or a data set: files, folders, quoted patterns, URLs, or - for standard input."
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Measuring:
     windows: Annotated[
         int | None, typer.Option("--windows", "--chunks", metavar="N", min=1, help="The first N windows or documents.")
     ] = None
+    prefix_token: options.PrefixToken = None
+    bos_every_window: Annotated[
+        bool, typer.Option("--bos-every-window", help="Start every window with the prefix token, not only the first.")
+    ] = False
     batch_size: Annotated[
         int | None, typer.Option("--batch-size", metavar="N", min=1, help="The most windows that are scored at once.")
     ] = None
@@ -38,37 +42,28 @@ class Measuring:
     ] = None
     text_column: Annotated[str | None, typer.Option("--text-column", metavar="NAME", help="The field to score.")] = None
     format: Annotated[
-        Literal["text", "jsonl", "csv", "tsv", "parquet"] | None,
+        FormatName | None,
         typer.Option("--format", help="By default, what the file's name says."),
     ] = None
     encoding: options.Encoding = "utf-8"
     exact_bytes: Annotated[bool, typer.Option("--exact-bytes", help="Keep CRLF and a byte order mark.")] = False
 
-    def corpus(self, path: Path) -> "Corpus":
-        from jitney.evaluation.corpus import Reading, read_corpus
+    def trials(self, names: Sequence[str], places: Sequence[str], where: options.Where) -> tuple[list["Trial"], "Plan"]:
+        """Opens the text first, so that a mistake in it is refused before a model is loaded."""
+        from jitney.evaluation.corpus import Corpus, Reading
 
-        join = self.join and self.join.replace("\\n", "\n").replace("\\t", "\t")
-        return read_corpus(
-            path, self.protocol, Reading(join, self.text_column, self.format, self.encoding, self.exact_bytes)
+        join, prefix = (
+            self.join and self.join.replace("\\n", "\n").replace("\\t", "\t"),
+            options.prefix(self.prefix_token),
         )
-
-    def trials(self, names: list[str], where: options.Where) -> tuple[list["Trial"], "Protocol"]:
+        reading = Reading(join, self.text_column, self.format, self.encoding, self.exact_bytes)
+        corpus = Corpus(list(map(locate, places)), self.protocol, reading)
         models = [options.open_model(name, tokenizer=where.tokenizer, device=where.device) for name in names]
-        from jitney.evaluation.trial import Trial, protocol_for
+        from jitney.evaluation.plan import Plan
+        from jitney.evaluation.protocols import Protocol
+        from jitney.evaluation.trial import Trial
 
-        protocol = protocol_for(models, self.protocol, where.context, self.stride, self.windows)
+        protocol = Protocol(self.protocol, where.context, self.stride, self.windows, prefix, self.bos_every_window)
+        plan = Plan(corpus, protocol, models)
         placement = {name: getattr(where, name) for name in ("precision", "backend", "device", "threads")}
-        return [Trial(model, protocol, **placement) for model in models], protocol
-
-
-def number(value: float | None, digits: int = 4) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.{digits}f}" if abs(value) < 1e9 or math.isinf(value) else f"{value:.{digits}e}"
-
-
-def describe(receipt: dict[str, Any]) -> str:
-    protocol, scored = receipt["protocol"], receipt["scored"]
-    stride = f", stride {protocol['stride']}" if protocol["stride"] else ""
-    windows = f"{scored['windows']:,} window{'s' * (scored['windows'] != 1)}"
-    return f"{protocol['name']}, context {protocol['context']}{stride}: {scored['tokens']:,} tokens in {windows}"
+        return [Trial(model, plan, **placement) for model in models], plan

@@ -54,6 +54,10 @@ ChatTemplateKwargs = Annotated[
         "--chat-template-kwargs", metavar="JSON", help='Arguments of the chat template: {"enable_thinking": false}.'
     ),
 ]
+PrefixToken = Annotated[
+    str | None,
+    typer.Option("--prefix-token", metavar="ID|none", help="The token that is put before a text, in place of its BOS."),
+]
 Encoding = Annotated[str, typer.Option("--encoding", metavar="NAME", help="The encoding of the text files.")]
 
 
@@ -67,6 +71,15 @@ class Where:
     backend: Backend = "auto"
     precision: Precision = None
     threads: Threads = None
+
+
+def prefix(given: str | None) -> int | Literal["auto"] | None:
+    """The value of `--prefix-token`."""
+    if given is None or given == "auto":
+        return "auto"
+    if given != "none" and not given.isdecimal():
+        raise JitneyError(f"--prefix-token is {given!r}; it must be a token id, or none")
+    return None if given == "none" else int(given)
 
 
 def template_arguments(given: str | None) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """`jitney perplexity`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jitney.cli import options, output
 from jitney.cli.groups import with_groups
-from jitney.cli.measuring import CORPUS_HELP, Measuring, describe, number
+from jitney.cli.measuring import CORPUS_HELP, Measuring
+from jitney.evaluation.summary import describe, number
 from jitney.model.errors import JitneyError
 
 if TYPE_CHECKING:
@@ -17,23 +17,21 @@ if TYPE_CHECKING:
 @with_groups
 def perplexity(
     model: options.ModelName,
-    text: Annotated[Path | None, typer.Argument(metavar="FILE", help=CORPUS_HELP)] = None,
+    text: Annotated[list[str] | None, typer.Argument(metavar="FILE...", help=CORPUS_HELP)] = None,
     *,
-    file: Annotated[Path | None, typer.Option("--file", "-f", metavar="FILE", help="FILE, as a flag.")] = None,
+    file: Annotated[list[str] | None, typer.Option("--file", "-f", metavar="FILE", help="FILE, as a flag.")] = None,
     measuring: Measuring,
     where: options.Where,
     json: options.Json = False,
 ) -> None:
     """Measure a model's perplexity on a text. With --json, the result carries a receipt."""
-    path = text or file
-    if path is None or (text and file):
+    if bool(text) == bool(file):
         raise JitneyError("give one text: jitney perplexity MODEL FILE")
-    corpus = measuring.corpus(path)
-    (run,), protocol = measuring.trials([model], where)
+    (run,), plan = measuring.trials([model], text or file or [], where)
     from jitney.evaluation.perplexity import measure
 
     with output.progress("scored tokens") as update:
-        result = measure(run, corpus, protocol, measuring.batch_size, update)
+        result = measure(run, plan, measuring.batch_size, update)
     if json:
         output.print_json(result)
     else:

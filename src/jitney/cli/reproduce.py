@@ -1,20 +1,38 @@
 """`jitney reproduce`."""
 
+import math
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from jitney.cli import FAILED, options, output
+from jitney.data.storage import locate
+
+if TYPE_CHECKING:
+    from jitney.evaluation.verdict import Reproduction
 
 
 def reproduce(
-    result: Annotated[Path, typer.Argument(metavar="RESULT.json", help="What a command printed with --json.")],
+    result: Annotated[str, typer.Argument(metavar="RESULT.json", help="What a command printed with --json.")],
     model: Annotated[
         list[str] | None,
         typer.Option("--model", "-m", metavar="MODEL", help="Where the model is now. Repeat it for a comparison."),
     ] = None,
-    text: Annotated[Path | None, typer.Option("--text", metavar="FILE", help="Where the text is now.")] = None,
+    text: Annotated[list[str] | None, typer.Option("--text", metavar="FILE", help="Where the text is now.")] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            "--tolerance", metavar="X", help="Exit 0 if no figure differs by more than this share, such as 1e-6."
+        ),
+    ] = None,
+    include_path: Annotated[
+        Path | None,
+        typer.Option("--include-path", "--include_path", metavar="FOLDER", help="Where an eval's tasks are now."),
+    ] = None,
+    confirm_run_unsafe_code: Annotated[
+        bool, typer.Option("--confirm-run-unsafe-code", help="Allow an eval's tasks that run the model's code.")
+    ] = False,
     tokenizer: options.TokenizerPath = None,
     device: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"] | None, typer.Option("--device", help="By default, the receipt's.")
@@ -28,22 +46,48 @@ def reproduce(
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
-    """Run a result again from its receipt, and say whether it is identical. If not, say what differs and exit 1."""
+    """Run a result again from its receipt, and say whether it is identical. If not, say how much differs and why."""
     options.configure_jax(device or "auto")
     from jitney.evaluation.reproduce import reproduce as run
 
-    moved: dict[str, Any] = {"model": model, "text": text, "tokenizer": tokenizer}
+    moved: dict[str, Any] = {"model": model, "text": text and list(map(locate, text)), "tokenizer": tokenizer}
+    moved |= {"include_path": include_path, "confirm_run_unsafe_code": confirm_run_unsafe_code}
     with output.progress("scored") as update:
         found = run(
-            result, **moved, precision=precision, backend=backend, device=device, threads=threads, progress=update
+            result,
+            **moved,
+            tolerance=tolerance,
+            precision=precision,
+            backend=backend,
+            device=device,
+            threads=threads,
+            progress=update,
         )
+    for notice in found.notices:
+        output.note(notice)
     if json:
         output.print_json(found)
-    elif found.identical:
-        output.write("Identical: the same numbers, bit for bit, from the same weights, text and settings.\n")
     else:
-        scores = "are the same, bit for bit" if found.same_numbers else "differ"
-        output.write(f"Not identical. The scores {scores}.\n")
-        output.write("".join(f"  {difference}\n" for difference in found.differences))
-    if not found.identical:
+        output.write("".join(f"{line}\n" for line in _lines(found, tolerance)))
+    if not (found.identical or found.within_tolerance):
         raise typer.Exit(FAILED)
+
+
+def _lines(found: "Reproduction", tolerance: float | None) -> list[str]:
+    if found.identical:
+        return ["Identical: the same numbers, bit for bit, from the same weights, text and settings."]
+    size = found.relative_difference
+    if found.same_numbers:
+        scores = "are the same, bit for bit"
+    elif size is None:
+        scores = "differ, and the receipt records no total to measure that by"
+    elif size:
+        digits = int(max(0, -math.log10(min(size, 1))))
+        scores = f"differ: the figures by at most {size:.1e}, relatively, so they agree to about {digits} digits"
+    else:
+        scores = "of single tokens differ, but their totals are the same"
+    verdict = f"Within the tolerance of {tolerance:g}" if found.within_tolerance else "Not identical"
+    if tolerance is not None and not found.within_tolerance:
+        verdict = f"Not reproduced to a tolerance of {tolerance:g}"
+    differences = [f"  {difference}" for difference in found.differences]
+    return [f"{verdict}. The scores {scores}.", f"Likely cause: {found.cause}.", *differences]

@@ -1,7 +1,7 @@
 """`jitney.compare`: models against a base model, on the same tokens. They advance together, so no logits are stored."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jitney.engine.results import Route, Span
-from jitney.evaluation import protocols, statistics, trial
-from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
-from jitney.evaluation.protocols import Plan, Protocol, Window
+from jitney.evaluation import statistics
+from jitney.evaluation.corpus import Corpus, Reading, Source
+from jitney.evaluation.plan import Plan
+from jitney.evaluation.protocols import PrefixChoice, Protocol, Window
 from jitney.evaluation.statistics import Bounds, Figures
-from jitney.evaluation.trial import Trial
+from jitney.evaluation.summary import model_name
+from jitney.evaluation.trial import Trial, by_passage, counting
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
@@ -46,8 +48,11 @@ class Compared(Figures):
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `jitney.compare` returns."""
+
     models: list[Compared]  # the base first
     receipt: JsonObject
+    prefix_token: int | None = None  # the id that was put before the text, for every model
 
 
 def compare(
@@ -59,10 +64,13 @@ def compare(
     context: int | None = None,
     stride: int | None = None,
     windows: int | None = None,
+    prefix_token: PrefixChoice = "auto",
+    bos_every_window: bool = False,
     batch_size: int | None = None,
     precision: Precision | None = None,
     backend: str | None = None,
     device: Any = None,
+    mesh: str | None = None,
     threads: int | None = None,
     progress: OnProgress | None = None,
     **reading: Any,
@@ -71,45 +79,22 @@ def compare(
     checked_batch_size(batch_size)
     if not isinstance(others, Sequence) or not others:
         raise JitneyError("compare takes a base model, a list of one or more other models, and a text")
-    corpus, models = read_corpus(text, protocol, Reading(**reading)), [base, *others]
-    settled = trial.protocol_for(models, protocol, context, stride, windows)
-    runs = [Trial(m, settled, precision=precision, backend=backend, device=device, threads=threads) for m in models]
-    return measure(runs, corpus, settled, progress)
+    corpus, models = Corpus(text, protocol, Reading(**reading)), [base, *others]
+    plan = Plan(corpus, Protocol(protocol, context, stride, windows, prefix_token, bos_every_window), models)
+    placement = {"precision": precision, "backend": backend, "device": device, "mesh": mesh, "threads": threads}
+    return measure([Trial(model, plan, **placement) for model in models], plan, progress)
 
 
-def measure(runs: Sequence[Trial], corpus: Corpus, protocol: Protocol, progress: OnProgress | None) -> Comparison:
-    plan = _common_plan([run.model for run in runs], corpus, protocol)
-    passages, done, total = [], 0, plan.tokens
-    for passage in plan.passages:
-        parts = []
-        for window in passage:
-            parts.append(_walk(runs, window))
-            done += window.scored
-            if progress:
-                progress(done, total)
-        passages.append(np.concatenate(parts))
+def measure(runs: Sequence[Trial], plan: Plan, progress: OnProgress | None) -> Comparison:
+    scored = counting(plan, progress)
+    passages = by_passage((window, _walk(runs, window, scored)) for window in plan)
     base, names = [passage[:, 0] for passage in passages], _names([run.model for run in runs])
-    found = [_compared(run, names[at], plan, [p[:, at] for p in passages], base) for at, run in enumerate(runs)]
-    receipt = trial.receipt("compare", corpus, protocol, plan) | {"models": [record for _, record in found]}
-    return Comparison([compared for compared, _ in found], receipt)
+    found = [_compared(run, names[at], [p[:, at] for p in passages], base) for at, run in enumerate(runs)]
+    receipt = plan.receipt("compare") | {"models": [record for _, record in found]}
+    return Comparison([compared for compared, _ in found], receipt, receipt["protocol"]["prefix_token"])
 
 
-def _common_plan(models: Sequence[Model], corpus: Corpus, protocol: Protocol) -> Plan:
-    base = models[0]
-    plan = protocols.plan(protocol, base.tokenizer, corpus.texts)
-    for model in models[1:]:
-        if model.tokenizer.digest == base.tokenizer.digest:
-            continue
-        reason = base.tokenizer.disagreement(model.tokenizer)
-        if reason or protocols.plan(protocol, model.tokenizer, corpus.texts).digest() != plan.digest():
-            raise JitneyError(
-                f"{base.path} and {model.path} have different tokenizers ({reason or 'the text gets other ids'}), so "
-                "their tokens cannot be paired. Run `jitney perplexity` on each, and compare their bits per byte."
-            )
-    return plan
-
-
-def _walk(runs: Sequence[Trial], window: Window) -> np.ndarray:
+def _walk(runs: Sequence[Trial], window: Window, scored: Callable[[int], None]) -> np.ndarray:
     """A `_TOKEN` for each scored token and each model."""
     # Heads of one family may be padded to different sizes, with rows that stand for no token.
     shared, span = min(run.model.config.vocab_size for run in runs), window.span()
@@ -117,6 +102,7 @@ def _walk(runs: Sequence[Trial], window: Window) -> np.ndarray:
     for row, positions in zip(found, zip(*(_positions(run, span) for run in runs), strict=True), strict=True):
         row["logprob"], row["best"], logits = zip(*positions, strict=True)
         row["kl"][1:] = divergences(logits[0][:shared], [other[:shared] for other in logits[1:]])
+    scored(window.scored)
     return found
 
 
@@ -141,9 +127,9 @@ def _softmax(logits: Float[np.ndarray, "V"]) -> tuple[Float[np.ndarray, "V"], Fl
 
 
 def _compared(
-    run: Trial, name: str, plan: Plan, own: Sequence[np.ndarray], base: Sequence[np.ndarray]
+    run: Trial, name: str, own: Sequence[np.ndarray], base: Sequence[np.ndarray]
 ) -> tuple[Compared, JsonObject]:
-    figures, record = run.outcome(plan, [passage["logprob"] for passage in own])
+    figures, record = run.outcome([passage["logprob"] for passage in own])
     ratios = [theirs["logprob"] - ours["logprob"] for ours, theirs in zip(own, base, strict=True)]
     tokens = np.concatenate(own)
     median, p99, most = np.quantile(tokens["kl"], [0.5, 0.99, 1.0]).tolist()
@@ -153,7 +139,7 @@ def _compared(
         size=sum(file.stat().st_size for file in run.model.files),
         log_ratio=statistics.mean(ratios),
         log_ratio_stderr=statistics.standard_error(ratios),
-        log_ratio_interval=statistics.bootstrap(ratios),
+        log_ratio_interval=statistics.interval(ratios),
         kl_mean=statistics.mean([tokens["kl"]]),
         kl_stderr=statistics.standard_error([tokens["kl"]]),
         kl_median=median,
@@ -161,16 +147,13 @@ def _compared(
         kl_max=most,
         same_top=float(np.mean(tokens["best"] == np.concatenate(base)["best"])),
         timings=run.timings(),
-        route=run.session.route,
+        route=run.route,
     )
     record["numbers"] |= {"kl_mean": compared.kl_mean, "same_top": compared.same_top}
     return compared, record
 
 
 def _names(models: Sequence[Model]) -> list[str]:
-    """Files' own names where those tell them apart, and a repository's for a folder in the Hugging Face cache."""
-    names = [
-        path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else path.name
-        for path in (model.path.absolute() for model in models)
-    ]
+    """Short names, where those tell them apart."""
+    names = [model_name(model.path.absolute()) for model in models]
     return names if len(set(names)) == len({model.path for model in models}) else [str(m.path) for m in models]

@@ -1,20 +1,23 @@
-"""A corpus: a text or a data set's rows, as a protocol wants it, with a record of how it was read."""
+"""A corpus: a text or a data set's rows, streamed as a protocol wants it, with a record of how it was read."""
 
 import hashlib
+import itertools
 import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from jitney import files
-from jitney.data.readers import SUFFIXES, format_of, read_records
-from jitney.data.records import Record, as_text
+from jitney.data import inputs
+from jitney.data.readers import BOM, format_of, named_format, read_records
+from jitney.data.records import as_text
+from jitney.data.storage import File, locate
 from jitney.model.errors import JitneyError
 
-Source = str | os.PathLike[str] | Iterable[str]  # a text, a file, or rows
+Location = os.PathLike[str] | File
+Source = str | Location | Iterable[Location] | Iterable[str]  # a text, files, or rows
 
 PROTOCOLS = ("disjoint", "sliding", "llama.cpp", "gptq", "documents")
 GPTQ_JOIN = "\n\n"
@@ -29,45 +32,102 @@ class Reading:
     exact_bytes: bool = False
 
 
-@dataclass(frozen=True)
 class Corpus:
-    texts: list[str]  # one, except under `documents`
-    protocol: str
-    source: dict[str, Any]  # where it came from, and what reading it changed
+    """`texts` can be read once. Under `documents` it gives the documents, and otherwise the pieces of one text.
+
+    With `format_1`, files are read by the rules that results of that format were made with.
+    """
+
+    def __init__(self, source: Source, protocol: str, reading: Reading, *, format_1: bool = False) -> None:
+        _check(protocol, reading)
+        self.protocol, self._reading, self.format_1 = protocol, reading, format_1
+        self._places = _places(source)
+        self._files = inputs.find(self._places, reading.format)
+        self._digest, self._bytes, self._enough = hashlib.sha256(), 0, False
+        self._marks = self._line_ends = 0  # the byte order marks that were dropped, and the line ends that changed
+        texts = self._hashed(self._shaped(source))
+        if (first := next(texts, None)) is None:
+            name = inputs.listed([place.label for place in self._places]) or "the text"
+            raise JitneyError(f"{name} is empty: there is nothing to score")
+        self.texts = itertools.chain([first], texts)
+
+    @property
+    def share_read(self) -> float:
+        """An estimate, which is too high for a compressed file, and 1 where the size is unknown."""
+        return min(1.0, self._bytes / max(1, sum(file.size or 0 for file in self._files)))
 
     def record(self) -> dict[str, Any]:
-        """For a clean text file, the hash is the file's. Each of several documents comes after its length."""
-        digest, size = hashlib.sha256(), 0
-        for text in self.texts:
+        """Reads to the end of the file that is open, so that for a clean text file the hash is the file's."""
+        self._enough = True
+        for _ in self.texts:
+            pass
+        changes = ["the byte order mark was dropped"] * bool(self._marks)
+        changes += [f"{self._line_ends:,} CRLF or CR line ends were read as LF"] * bool(self._line_ends)
+        urls = [place.url for place in self._places if not place.is_stream]
+        source = {"path": urls[0] if len(urls) == 1 else urls or None, **asdict(self._reading), "changes": changes}
+        return {"sha256": self._digest.hexdigest(), "bytes": self._bytes, "source": source}
+
+    def _hashed(self, texts: Iterable[str]) -> Iterator[str]:
+        """Each of several documents comes after its length."""
+        for text in filter(None, texts):
             data = text.encode(errors="surrogatepass")  # the tokenizer refuses a surrogate, if it is ever scored
-            digest.update(len(data).to_bytes(8, "little") if self.protocol == "documents" else b"")
-            digest.update(data)
-            size += len(data)
-        return {"sha256": digest.hexdigest(), "bytes": size, "source": self.source}
+            self._digest.update(len(data).to_bytes(8, "little") if self.protocol == "documents" else b"")
+            self._digest.update(data)
+            self._bytes += len(data)
+            yield text
 
+    def _shaped(self, source: Any) -> Iterable[str]:
+        join = GPTQ_JOIN if self.protocol == "gptq" else self._reading.join
+        self._by_rows = self.protocol == "documents" or join is not None
+        if self._files:
+            wanted = itertools.takewhile(lambda _: not self._enough, self._files)
+            parts: Iterable[str] = itertools.chain.from_iterable(map(self._from_file, wanted))
+        elif isinstance(source, str):
+            if self._reading.format not in (None, "text"):
+                raise JitneyError(f"a string is plain text, not {self._reading.format}; give a file as a pathlib.Path")
+            parts = self._from_text([source])
+        else:
+            parts = self._from_rows(as_text(f"row {index}", row) for index, row in enumerate(source))
+        return parts if join is None else (join * bool(index) + row for index, row in enumerate(parts))
 
-def read_corpus(source: Source, protocol: str, reading: Reading) -> Corpus:
-    _check(protocol, reading)
-    if not isinstance(source, Iterable | os.PathLike) or isinstance(source, bytes | dict):
-        raise JitneyError(f"a corpus is a string, a pathlib.Path or a list of strings, not {type(source).__name__}")
-    path = Path(source) if isinstance(source, os.PathLike) else None
-    kind = "rows" if path is None and not isinstance(source, str) else _format(path, reading.format)
-    changes: list[str] = []
-    if kind == "text":
-        if reading.text_column is not None:
+    def _from_file(self, file: File) -> Iterable[str]:
+        """Any name that is not a data set's is plain text's, since a corpus may be Markdown or source code."""
+        reading = self._reading
+        kind = format_of(file, reading.format or named_format(file) or "text")
+        if kind == "text":
+            return self._from_text(files.text_pieces(file, reading.encoding))
+        records = read_records(file, encoding=reading.encoding, format=kind, format_1=self.format_1)
+        return self._from_rows(record.text(reading.text_column or "text") for record in records)
+
+    def _from_text(self, pieces: Iterable[str]) -> Iterable[str]:
+        if self._reading.text_column is not None:
             raise JitneyError("plain text has no columns; for a data set, name its --format")
-        text = files.read_exactly(path, reading.encoding) if path else str(source)
-        if not reading.exact_bytes:
-            text, changes = _cleaned(text)
-        texts = _from_text(text, protocol, reading.join)
-    elif reading.exact_bytes:
-        raise JitneyError("--exact-bytes is for plain text, not for a data set's rows")
-    else:
-        texts = _from_rows(_column(path, kind, reading) if path else _strings(source), protocol, reading.join)
-    if not any(texts):
-        raise JitneyError(f"{files.name_of(path) if path else 'the text'} is empty: there is nothing to score")
-    place = None if path is None or str(path) == files.STDIN else str(path.absolute())
-    return Corpus(texts, protocol, {"path": place, **asdict(reading), "changes": changes})
+        pieces = pieces if self._reading.exact_bytes else self._cleaned(pieces)
+        if self.protocol == "gptq":
+            # This is how the WikiText data set on the Hugging Face hub was made from the raw files.
+            return (line if line.strip() else "" for line in _lines(pieces))
+        return (line.removesuffix("\n") for line in _lines(pieces) if line.strip()) if self._by_rows else pieces
+
+    def _from_rows(self, rows: Iterable[str]) -> Iterable[str]:
+        if self._reading.exact_bytes:
+            raise JitneyError("--exact-bytes is for plain text, not for a data set's rows")
+        if not self._by_rows:
+            raise JitneyError(
+                f"the {self.protocol} protocol scores one text, and these are a data set's rows: say with --join what "
+                "goes between them, such as '\\n\\n', or use the documents protocol"
+            )
+        return rows
+
+    def _cleaned(self, pieces: Iterable[str]) -> Iterator[str]:
+        after_return = False
+        for index, piece in enumerate(pieces):
+            if not index and piece.startswith(BOM):
+                piece, self._marks = piece[1:], self._marks + 1
+            text, count = re.subn("\r\n?", "\n", piece.removeprefix("\n") if after_return else piece)
+            if count and not self._line_ends:
+                logging.getLogger("jitney").warning("CRLF and CR line ends are read as LF; --exact-bytes keeps them")
+            after_return, self._line_ends = piece.endswith("\r"), self._line_ends + count
+            yield text
 
 
 def _check(protocol: str, reading: Reading) -> None:
@@ -83,60 +143,28 @@ def _check(protocol: str, reading: Reading) -> None:
         raise JitneyError(f"the gptq protocol joins rows with two newlines; for {reading.join!r}, use disjoint")
 
 
-def _format(path: Path | None, given: str | None) -> str:
-    """Any name that is not a data set's is plain text's, since a corpus may be Markdown or source code."""
-    if path is None:
-        if given not in (None, "text"):
-            raise JitneyError(f"a string is plain text, not {given}; give a file as a pathlib.Path")
-        return "text"
-    suffixes = tuple(suffix for name in SUFFIXES if name != "text" for suffix in SUFFIXES[name])
-    return format_of(path, given) if given or path.name.lower().removesuffix(".gz").endswith(suffixes) else "text"
+def _places(source: Any) -> list[File]:
+    """None for a text or rows."""
+    several = source if isinstance(source, list | tuple) and source else [source]
+    if all(isinstance(place, os.PathLike | File) for place in several):
+        return list(map(locate, several))
+    if isinstance(source, str):
+        inputs.refuse_file_name(source)
+    elif isinstance(source, Iterable) and not isinstance(source, bytes):
+        inputs.check_rows(source)
+    else:
+        raise JitneyError(f"a corpus is a string, a pathlib.Path or a list of either, not {type(source).__name__}")
+    return []
 
 
-def _cleaned(text: str) -> tuple[str, list[str]]:
-    changes = ["the byte order mark was dropped"] if text.startswith(files.BOM) else []
-    text, count = re.subn("\r\n?", "\n", text.removeprefix(files.BOM))
-    if count:
-        changes.append(f"{count:,} CRLF or CR line ends were read as LF")
-        logging.getLogger("jitney").warning("%s; --exact-bytes keeps them", changes[-1])
-    return text, changes
-
-
-def _from_text(text: str, protocol: str, join: str | None) -> list[str]:
-    if protocol == "gptq":
-        # This is how the WikiText data set on the Hugging Face hub was made from the raw files.
-        return [GPTQ_JOIN.join(line if line.strip() else "" for line in re.findall("[^\n]*\n|[^\n]+", text))]
-    if protocol == "documents" or join is not None:
-        return _from_rows(filter(str.strip, text.split("\n")), protocol, join)
-    return [text]
-
-
-def _from_rows(rows: Iterable[str], protocol: str, join: str | None) -> list[str]:
-    if protocol == "documents":
-        return [row for row in rows if row]
-    if protocol != "gptq" and join is None:
-        raise JitneyError(
-            f"the {protocol} protocol scores one text, and these are a data set's rows: say with --join what goes "
-            "between them, such as '\\n\\n', or use the documents protocol"
-        )
-    return [(GPTQ_JOIN if join is None else join).join(rows)]
-
-
-def _column(path: Path, kind: str, reading: Reading) -> Iterator[str]:
-    for record in read_records(path, encoding=reading.encoding, format=kind):
-        try:
-            yield _cell(record, reading.text_column or "text")
-        except JitneyError as error:
-            raise JitneyError(f"{path}, {record.place}: {error}") from error
-
-
-def _cell(record: Record, column: str) -> str:
-    if record.problem:
-        raise JitneyError(record.problem)
-    if not record.has(column):
-        raise JitneyError(f"the row has no field {column!r}; it has {record.listed()}, and --text-column names another")
-    return as_text(column, record.get(column))
-
-
-def _strings(rows: Any) -> Iterator[str]:
-    return (as_text(f"row {index}", row) for index, row in enumerate(rows))
+def _lines(pieces: Iterable[str]) -> Iterator[str]:
+    """With their newlines."""
+    held: list[str] = []
+    for piece in pieces:
+        for part in re.finditer("[^\n]*\n|[^\n]+", piece):
+            held.append(part[0])
+            if part[0].endswith("\n"):
+                yield "".join(held)
+                held = []
+    if held:
+        yield "".join(held)

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitney import receipts
 from jitney.engine.results import Route
-from jitney.evaluation import protocols, trial
-from jitney.evaluation.corpus import Corpus, Reading, Source, read_corpus
-from jitney.evaluation.protocols import Protocol
+from jitney.evaluation.corpus import Corpus, Reading, Source
+from jitney.evaluation.plan import Plan
+from jitney.evaluation.protocols import PrefixChoice, Protocol
 from jitney.evaluation.statistics import Figures
-from jitney.evaluation.trial import Trial
+from jitney.evaluation.trial import Trial, by_passage, counting
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
 from jitney.receipts import JsonObject
@@ -21,9 +19,12 @@ from jitney.session import Session
 
 @dataclass(frozen=True)
 class Perplexity(Figures):
+    """What `jitney.perplexity` returns. `route.notices` holds what to know before trusting the figures."""
+
     timings: ScoreTimings
     route: Route
     receipt: JsonObject
+    prefix_token: int | None = None  # the id that was put before the text
 
 
 def perplexity(
@@ -34,6 +35,8 @@ def perplexity(
     context: int | None = None,
     stride: int | None = None,
     windows: int | None = None,
+    prefix_token: PrefixChoice = "auto",
+    bos_every_window: bool = False,
     batch_size: int | None = None,
     join: str | None = None,
     text_column: str | None = None,
@@ -43,31 +46,25 @@ def perplexity(
     precision: Precision | None = None,
     backend: str | None = None,
     device: Any = None,
+    mesh: str | None = None,
     threads: int | None = None,
     progress: OnProgress | None = None,
 ) -> Perplexity:
-    """Scores a string, a file given as a `pathlib.Path`, or a list of rows. Keywords are named as the command's flags.
+    """Scores a string, a list of rows, or files given as `pathlib.Path`. Keywords are named as the command's flags.
 
     `progress(done, total)` hears of the scored tokens. A failing device ends the run, and never gives way to another.
     """
-    corpus = read_corpus(text, protocol, Reading(join, text_column, format, encoding, exact_bytes))
-    settled = trial.protocol_for([model], protocol, context, stride, windows)
-    run = Trial(model, settled, precision=precision, backend=backend, device=device, threads=threads)
-    return measure(run, corpus, settled, batch_size, progress)
+    corpus = Corpus(text, protocol, Reading(join, text_column, format, encoding, exact_bytes))
+    plan = Plan(corpus, Protocol(protocol, context, stride, windows, prefix_token, bos_every_window), [model])
+    run = Trial(model, plan, precision=precision, backend=backend, device=device, mesh=mesh, threads=threads)
+    return measure(run, plan, batch_size, progress)
 
 
-def measure(
-    run: Trial, corpus: Corpus, protocol: Protocol, batch_size: int | None, progress: OnProgress | None
-) -> Perplexity:
+def measure(run: Trial, plan: Plan, batch_size: int | None, progress: OnProgress | None) -> Perplexity:
     batch_size = checked_batch_size(batch_size)
-    plan = protocols.plan(protocol, run.model.tokenizer, corpus.texts)
-    by_window, done, total = {}, 0, plan.tokens
-    for block in run.scorer.blocks(plan.windows, lambda window: [window.span()], batch_size):
-        by_window |= {window: scores.token_logprobs for window, (scores,) in block}
-        done += sum(window.scored for window, _ in block)
-        if progress:
-            progress(done, total)
-    found, own = run.outcome(plan, [np.concatenate([by_window[w] for w in passage]) for passage in plan.passages])
+    blocks = run.scorer.blocks(plan, lambda window: [window.span()], batch_size, progress=counting(plan, progress))
+    found, own = run.outcome(by_passage((window, s.token_logprobs) for block in blocks for window, (s,) in block))
     own["environment"] = receipts.batched_environment(run.session, batch_size)
-    receipt = trial.receipt("perplexity", corpus, protocol, plan) | own
-    return Perplexity(**vars(found), timings=run.timings(), route=run.session.route, receipt=receipt)
+    receipt = plan.receipt("perplexity") | own
+    prefix = receipt["protocol"]["prefix_token"]
+    return Perplexity(**vars(found), timings=run.timings(), route=run.route, receipt=receipt, prefix_token=prefix)

@@ -1,16 +1,16 @@
-"""The plot of a comparison: size against KL divergence."""
+"""Plots of results: a comparison's size against KL divergence, and for the others a point for each row of the table."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jitney import files
 from jitney.model.errors import JitneyError
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from jitney.evaluation.compare import Comparison
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -24,24 +24,52 @@ def check_destination(path: Path) -> None:
     files.check_destination(path, ())
 
 
-def figure(comparison: "Comparison", subtitle: str) -> "Figure":
+def figure(kind: str, rows: Sequence[dict[str, Any]], subtitle: str) -> "Figure":
+    """`rows` are those of the results' table."""
     from matplotlib.figure import Figure
 
-    base, *others = comparison.models
-    unit, scale = ("GB", 1e9) if max(model.size for model in comparison.models) >= 1e9 else ("MB", 1e6)
-    sizes = [model.size / scale for model in others]
-    drawn = Figure(figsize=(7, 5), dpi=150, layout="constrained")
+    height = 5 if kind == "compare" else 1.5 + 0.3 * len(rows)
+    drawn = Figure(figsize=(7, height), dpi=150, layout="constrained")
     axes = drawn.subplots()
-    for at, (model, size) in enumerate(zip(others, sizes, strict=True)):
-        # A name is the user's text, so a dollar sign in it must not start a formula.
-        label = " " + model.name.replace("$", r"\$")
-        axes.errorbar(size, model.kl_mean, model.kl_stderr, fmt="osD^v"[at % 5], capsize=3, label=label)
-    axes.axvline(base.size / scale, color="grey", linestyle="--", label=" base: " + base.name.replace("$", r"\$"))
-    if all(model.kl_mean > 0 for model in others):
-        axes.set_yscale("log")
-    axes.set(xlabel=f"Size ({unit})", ylabel="Mean KL divergence from the base (nats)")
-    axes.set_title(subtitle, fontsize="medium")
+    if kind == "compare":
+        _size_against_divergence(axes, rows)
+        drawn.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
+    else:
+        _points(axes, rows, "value" if kind == "eval" else "perplexity")
+    drawn.suptitle(_plain(subtitle), fontsize="medium", wrap=True)
     axes.margins(0.1)
     axes.grid(which="both", alpha=0.25)
-    drawn.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
     return drawn
+
+
+def _size_against_divergence(axes: "Axes", rows: Sequence[dict[str, Any]]) -> None:
+    unit, scale = ("GB", 1000) if max(row["MB"] for row in rows) >= 1000 else ("MB", 1)
+    for at, row in enumerate(rows):
+        size, name = row["MB"] / scale, _plain(row["model"])
+        if row["KL mean"] is None:
+            axes.axvline(size, color="grey", linestyle="--", label=f" base: {name}")
+        else:
+            axes.errorbar(size, row["KL mean"], row["KL stderr"], fmt="vosD^"[at % 5], capsize=3, label=f" {name}")
+    if all(row["KL mean"] != 0 for row in rows):
+        axes.set_yscale("log")
+    axes.set(xlabel=f"Size ({unit})", ylabel="Mean KL divergence from the base (nats)")
+
+
+def _points(axes: "Axes", rows: Sequence[dict[str, Any]], measure: str) -> None:
+    for at, row in enumerate(rows):
+        if (value := row[measure]) is not None:
+            error = row.get("stderr") or 0
+            axes.plot(row.get("95% interval", (value - error, value + error)), (at, at), color="C0")
+            axes.plot(value, at, "o", color="C0")
+    names = [name for name in ("model", "text", "input", "task", "metric") if name in rows[0]]
+    axes.set_yticks(range(len(rows)), [_plain(", ".join(filter(None, map(row.get, names)))) for row in rows])
+    axes.invert_yaxis()
+    bars = (
+        ", with its 95% interval" if "95% interval" in rows[0] else ", with its standard error" * ("stderr" in rows[0])
+    )
+    axes.set_xlabel(measure.capitalize() + bars)
+
+
+def _plain(text: str) -> str:
+    """A name is the user's text, so a dollar sign in it must not start a formula."""
+    return text.replace("$", r"\$")

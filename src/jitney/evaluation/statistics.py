@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
+from scipy import special
 
 RESAMPLES = 2000
 SEED = 0
+FEW_PASSAGES = 30
 
 Bounds = tuple[float, float]
 PerPassage = Sequence[Float[np.ndarray, "_N"]]  # a value for each scored token, in an array for each passage
@@ -21,7 +23,7 @@ class Figures:
 
     perplexity: float
     stderr: float | None  # as llama.cpp prints it, which takes the tokens to be independent
-    interval: Bounds | None  # 95%, from resampling whole windows or documents
+    interval: Bounds | None  # 95%, taking whole windows or documents to be independent
     nll: float  # the sum, in nats
     tokens: int
     words: int
@@ -33,11 +35,11 @@ class Figures:
 
 def figures(logprobs: PerPassage, words: int, size: int) -> Figures:
     tokens, nll = sum(map(len, logprobs)), -total(logprobs)
-    perplexity, error, bounds = _exp(nll / tokens), standard_error(logprobs), bootstrap(logprobs)
+    perplexity, error, bounds = _exp(nll / tokens), standard_error(logprobs), interval(logprobs)
     return Figures(
         perplexity=perplexity,
         stderr=None if error is None else perplexity * error,
-        interval=None if bounds is None else (_exp(-bounds[1]), _exp(-bounds[0])),
+        interval=None if bounds is None else (max(1.0, _exp(-bounds[1])), _exp(-bounds[0])),
         nll=nll,
         tokens=tokens,
         words=words,
@@ -66,11 +68,20 @@ def standard_error(values: PerPassage) -> float | None:
     return math.sqrt(squares / (count - 1) / count)
 
 
-def bootstrap(values: PerPassage) -> Bounds | None:
-    """The 95% percentile interval of the mean over tokens. Passages are resampled whole, as their tokens correlate."""
+def interval(values: PerPassage) -> Bounds | None:
+    """The 95% interval of the mean over tokens. It takes passages whole, as their tokens correlate.
+
+    Resampling a few passages never leaves their range, and two would cover the truth half the time. So few get
+    Student's t on the jackknife's standard error, and many the percentile bootstrap, which follows their skew.
+    """
     sums, counts = np.array([total([passage]) for passage in values]), np.array(list(map(len, values)))
     if len(values) < 2 or not np.isfinite(sums).all():
         return None
+    if len(values) < FEW_PASSAGES:
+        freedom, centre = len(values) - 1, mean(values)
+        error = math.sqrt(freedom * np.var((sums.sum() - sums) / (counts.sum() - counts)))
+        margin = float(special.stdtrit(freedom, 0.975)) * error
+        return centre - margin, centre + margin
     random = np.random.default_rng(SEED)
     picks = (random.integers(len(values), size=len(values)) for _ in range(RESAMPLES))
     low, high = np.quantile([sums[pick].sum() / counts[pick].sum() for pick in picks], [0.025, 0.975])

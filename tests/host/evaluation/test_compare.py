@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import jax
@@ -6,12 +7,15 @@ import pytest
 from scipy import special
 
 import jitney
-from jitney.evaluation import plot
 from jitney.evaluation.compare import divergences
 from support.cli import jitney as command
 from support.data import TINY
 from support.evaluation import CONTEXT, CORPUS, LLAMA, references, session, with_bos
 from support.text import SPM_FOLDER
+
+
+def edited(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
 def test_figures_match_transformers():
@@ -45,9 +49,27 @@ def test_a_divergence_below_float32s_rounding():
 
 
 def test_other_tokenizers_are_refused(tmp_path):
-    for other in (jitney.load(LLAMA, tokenizer=SPM_FOLDER), jitney.load(with_bos(tmp_path))):
+    folder = shutil.copytree(LLAMA, tmp_path / "m", copy_function=shutil.copyfile)
+    edited(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    for other in (jitney.load(LLAMA, tokenizer=SPM_FOLDER), jitney.load(folder)):
         with pytest.raises(jitney.JitneyError, match=r"different tokenizers.*bits per byte"):
             jitney.compare(session(), [other], CORPUS)
+
+
+@pytest.mark.parametrize("protocol", ["documents", "disjoint"])
+def test_all_models_start_from_the_bases_first_token(tmp_path, protocol):
+    """Qwen's folders name no BOS, so documents start from EOS, where its GGUF files name one."""
+    folder = with_bos(tmp_path)
+    if protocol == "documents":
+        shutil.copyfile(LLAMA / "tokenizer.json", folder / "tokenizer.json")
+        edited(folder / "tokenizer_config.json", bos_token="<|im_start|>")
+    other, options = jitney.Session(jitney.load(folder), context=CONTEXT), {"protocol": protocol, "windows": 2}
+    found, alone = jitney.compare(other, [session()], CORPUS, **options), jitney.perplexity(other, CORPUS, **options)
+    assert found.prefix_token == alone.prefix_token == (1 if protocol == "documents" else 0)
+    assert [model.nll for model in found.models] == pytest.approx([alone.nll] * 2, rel=1e-6)
+    assert "as the base does" in found.models[1].route.notices[0]
+    assert jitney.perplexity(session(), CORPUS, **options).nll != pytest.approx(alone.nll, rel=1e-4)
+    assert jitney.perplexity(session(), CORPUS, prefix_token=alone.prefix_token, **options).nll == alone.nll
 
 
 def test_the_command_prints_a_table_and_a_plot(tmp_path):
@@ -59,9 +81,3 @@ def test_the_command_prints_a_table_and_a_plot(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert "must end in" in command(*arguments, "--plot", tmp_path / "plot.txt").refusal
     assert "there is no folder" in command(*arguments, "--plot", tmp_path / "absent" / "plot.png").refusal
-
-
-def test_the_plot_has_size_against_divergence():
-    found = jitney.compare(session(), [session("qwen2")], CORPUS, windows=1, batch_size=4)
-    (axes,), other = plot.figure(found, "").axes, found.models[1]
-    assert axes.containers[0][0].get_xydata().tolist() == [[other.size / 1e6, other.kl_mean]]

@@ -55,6 +55,50 @@ def test_what_cannot_be_done_is_refused(model):
         JitneyLM(LLAMA, peft="adapter")
 
 
+def test_habits_of_the_hf_model_are_taken(caplog):
+    habits = {"trust_remote_code": True, "dtype": "bfloat16", "revision": "main", "add_bos_token": False}
+    model = JitneyLM(session(context=TASK_CONTEXT, precision="exact"), chat_template_args={"x": 1}, **habits)
+    assert "dtype=bfloat16 is not applied" in caplog.text
+    assert model.get_model_info()["receipt"]["settings"]["chat_template_kwargs"] == {"x": 1}
+    for name, value in (("add_bos_token", True), ("parallelize", True), ("device", "cuda:3"), ("think_end_token", 999)):
+        with pytest.raises(jitney.JitneyError, match=name):
+            JitneyLM(LLAMA, **{name: value})
+
+
+def test_an_id_can_end_the_thinking(model):
+    ids = model.session.generate("Q: 2 + 2 =", max_tokens=6).tokens
+    last = max(at for at, token in enumerate(ids) if token == ids[2])
+    for given in (ids[2], str(ids[2])):
+        found = generate(JitneyLM(model.session, think_end_token=given, batch_size=4), {"max_gen_toks": 6})
+        assert found == [model.tokenizer.decode(ids[last + 1 :]).lstrip()] != [""]
+
+
+def test_an_empty_choice_is_not_certain(model):
+    with pytest.raises(jitney.JitneyError, match="no token to score"):
+        model.loglikelihood([SimpleNamespace(args=("a", ""))])
+
+
+def test_an_eval_is_reproduced_and_shown(tmp_path):
+    flags = "--num_fewshot", 1, "--limit", 3, "--seed", 5, "--apply_chat_template", "--system_instruction", "Hi."
+    arguments = "eval", LLAMA, "--include_path", DATA / "tasks", "--context", TASK_CONTEXT, "--batch_size", 4
+    with own_tasks_only():
+        tasks = "--tasks", "local_generation,local_choice", "--trust_remote_code", "-o", tmp_path / "out"
+        found = command(*arguments, *tasks, *flags, "--json").json
+        assert jitney.reproduce(found).identical
+        (written,) = tmp_path.glob("out/*/results_*.json")
+        assert command("reproduce", written).out.startswith("Identical")
+        assert jitney.reproduce(found | {"system_instruction": "Go."}).cause == "other tokens were scored"
+        found["results"]["local_choice"]["acc,none"] += 0.5
+        assert "edited" in jitney.reproduce(found).cause
+        # Format 1 had neither settings nor numbers.
+        old = found["config"]["receipt"]
+        old = {"format": 1, "kind": "eval"} | {name: old[name] for name in ("model", "environment")}
+        old["model"]["tokenizer"] = jitney.load_tokenizer(LLAMA).format_1().digest
+        again = jitney.reproduce(found | {"chat_template": "...", "config": found["config"] | {"receipt": old}})
+        assert [difference.name for difference in again.differences] == ["results.local_choice.acc,none"]
+    assert ["local_choice", "1", "acc"] in [line.split()[1:4] for line in jitney.show(written).splitlines()]
+
+
 def test_the_command_needs_no_torch(monkeypatch):
     for name in ("torch", "transformers"):
         monkeypatch.delitem(sys.modules, name, raising=False)

@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import json
 import runpy
+import tracemalloc
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ import pytest
 
 import jitney
 from jitney.engine.scoring.scorer import Scorer
+from jitney.evaluation import plan
 from support.backends import needs_native
 from support.cli import jitney as command
 from support.data import shared_file
@@ -101,6 +103,55 @@ def test_a_text_as_windows_saves_it(tmp_path, data, encoding, changes):
         assert exact.nll != clean.nll
 
 
+def test_results_name_the_first_token_and_what_could_mislead(tmp_path):
+    arguments = "perplexity", with_bos(tmp_path), CORPUS, "-c", CONTEXT
+    usual, every = command(*arguments), command(*arguments, "--bos-every-window", "--json")
+    assert "'<|endoftext|>' (id 0) starts the first window" in usual.out
+    assert all(part in usual.err for part in ("--bos-every-window", "6 windows are few", "fill no window"))
+    assert (every.json["prefix_token"], "--bos-every-window" in every.err) == (0, False)
+    assert any("6 windows are few" in notice for notice in every.json["route"]["notices"])
+    model = jitney.Session(jitney.load(tmp_path), context=CONTEXT)
+    ids = model.model.tokenizer.encode(TEXT)
+    windows = [[0, *ids[at + 1 : at + CONTEXT]] for at in range(0, 6 * CONTEXT, CONTEXT)]
+    assert every.json["nll"] == pytest.approx(-sum(scores.logprob for scores in model.score_many(windows)))
+    assert jitney.reproduce(every.json, model=model).identical
+    assert "no prefix token" in command(*arguments, "--prefix-token", "none").out
+
+
+def test_folders_patterns_and_urls_are_read_in_order(tmp_path):
+    for name, rows in (("b.jsonl.gz", ROWS[2:]), ("a.jsonl.gz", ROWS[:2])):
+        lines = "".join(json.dumps({"meta": {"body": row}}) + "\n" for row in rows)
+        (tmp_path / name).write_bytes(gzip.compress(lines.encode()))
+    expected = jitney.perplexity(session(), ROWS, protocol="documents")
+    flags = "-c", CONTEXT, "--protocol", "documents", "--text-column", "meta.body", "--json"
+    for places in ([tmp_path], [f"file://{tmp_path}/*.gz"], sorted(tmp_path.iterdir())):
+        found = command("perplexity", LLAMA, *places, *flags).json
+        assert (found["nll"], found["receipt"]["text"]["sha256"]) == (expected.nll, expected.receipt["text"]["sha256"])
+        assert jitney.reproduce(found, model=session()).identical
+    (tmp_path / "c.jsonl").write_text("never opened")
+    assert command("perplexity", LLAMA, tmp_path, *flags, "--windows", 1).status == 0
+
+
+def test_a_few_windows_of_a_large_file_take_little_memory(tmp_path):
+    (path := tmp_path / "large.txt").write_bytes(data := TEXT.encode() * (40_000_000 // len(TEXT.encode())))
+    expected, digest = jitney.perplexity(session(), TEXT, windows=4), hashlib.sha256(data).hexdigest()
+    tracemalloc.start()
+    try:
+        found, peak = jitney.perplexity(session(), path, windows=4), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (found.nll, found.receipt["text"]["sha256"]) == (expected.nll, digest)
+    assert peak < 25_000_000
+
+
+def test_progress_ends_at_the_total_when_the_corpus_is_not_read_ahead(monkeypatch):
+    monkeypatch.setattr(plan, "READ_AHEAD", 1)
+    heard = []
+    found = jitney.perplexity(session(), TEXT, batch_size=1, progress=lambda *counts: heard.append(counts))
+    assert [done for done, _ in heard] == list(range(31, 187, 31)) and heard[-1] == (186, 186)
+    assert all(done <= total for done, total in heard) and found.nll == jitney.perplexity(session(), TEXT).nll
+
+
 def test_a_gzipped_text_is_that_text(tmp_path):
     (path := tmp_path / "corpus.txt.gz").write_bytes(gzip.compress(TEXT.encode()))
     assert jitney.perplexity(session(), path).nll == jitney.perplexity(session(), TEXT).nll
@@ -176,8 +227,13 @@ def test_the_command_refuses(tmp_path, name, content, flags, message):
         (TEXT, {"batch_size": 0}, "batch_size is 0"),
         (TEXT.encode(), {}, "not bytes"),
         ([1, 2, 3], {"join": ""}, "row 0 must be text"),
+        ("wiki.test.raw", {}, "name of a file"),
+        (str(CORPUS), {}, "name of a file"),
+        ([str(CORPUS)], {"protocol": "documents"}, "name of a file"),
+        (TEXT, {"protocol": "documents", "prefix_token": None}, "needs a token to start from"),
+        (TEXT, {"prefix_token": 384}, "prefix token is 384"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_the_function_refuses(text, options, message):
     with pytest.raises(jitney.JitneyError, match=message):

@@ -1,14 +1,18 @@
+import itertools
 import math
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import jitney
+from jitney.data import storage
 from jitney.evaluation import statistics
-from jitney.evaluation.corpus import Reading, read_corpus
-from jitney.evaluation.protocols import Protocol, plan
+from jitney.evaluation.corpus import Corpus, Reading
+from jitney.evaluation.protocols import Protocol, windows_of
+from jitney.model.text import piecewise
 from support.evaluation import CORPUS, LLAMA
 from support.text import SPM_FOLDER
 
@@ -16,8 +20,11 @@ TOKENIZER = jitney.load_tokenizer(LLAMA)
 DIGITS = "012345678901234567890"  # a token each
 
 
-def planned(text, name, context, stride=None, windows=None, tokenizer=TOKENIZER):
-    return plan(Protocol.checked(name, context, stride, windows, usual=256, most=256), tokenizer, [text])
+def planned(text, name, context, stride=None, windows=None, tokenizer=TOKENIZER, **options):
+    protocol = Protocol(name, context, stride, windows, **options).settled(tokenizer, usual=256, most=256)
+    found = list(windows_of(protocol, tokenizer, [text] if isinstance(text, str) else text))
+    totals = {name: sum(getattr(window, name) for window in found) for name in ("scored", "words", "bytes")}
+    return SimpleNamespace(windows=found, tokens=totals["scored"], **totals)
 
 
 def targets(found):
@@ -56,7 +63,7 @@ def test_which_tokens_count(name, context, windows, scored):
 
 def test_default_contexts():
     def context(name, usual):
-        return Protocol.checked(name, None, None, None, usual=usual, most=8192).context
+        return Protocol(name).settled(TOKENIZER, usual=usual, most=8192).context
 
     assert [context("disjoint", 4096), context("sliding", 1024), context("llama.cpp", 4096)] == [2048, 1024, 512]
 
@@ -88,9 +95,68 @@ def test_bytes_and_words_are_the_texts_own_whatever_the_tokenizer_adds():
 
 def test_gptq_rebuilds_the_data_sets_rows_from_a_raw_file():
     rows = ["", " = A = \n", "", " b\u2028c \n", "d"]
-    expected = ["\n\n = A = \n\n\n\n\n b\u2028c \n\n\nd"]
-    assert read_corpus(" \n = A = \n\n b\u2028c \nd", "gptq", Reading()).texts == expected
-    assert read_corpus(rows, "gptq", Reading()).texts == expected
+    for source in (" \n = A = \n\n b\u2028c \nd", rows):
+        assert "".join(Corpus(source, "gptq", Reading()).texts) == "\n\n = A = \n\n\n\n\n b\u2028c \n\n\nd"
+
+
+@pytest.mark.parametrize("name", ["sliding", "disjoint", "llama.cpp"])
+def test_a_text_that_arrives_in_pieces_gets_the_windows_of_the_whole(name):
+    tokenizer, text = jitney.load_tokenizer(SPM_FOLDER), CORPUS.read_text("utf-8") * 120 + "\U0001f600\n"
+    found = planned([text[at : at + 999] for at in range(0, len(text), 999)], name, 200, tokenizer=tokenizer)
+    text = text.removesuffix("\n") if name == "llama.cpp" else text
+    ids, spans = tokenizer.encode_with_offsets(text)
+    assert len(text) > 2 * piecewise.BLOCK
+    assert len(found.windows) == (math.ceil(len(ids) / 100) - 1 if name == "sliding" else len(ids) // 200)
+    for at, window in enumerate(found.windows):
+        start = at * (100 if name == "sliding" else 200)
+        assert window.ids[1:].tolist() == ids[start + 1 : start + 200]
+        left, right = spans[start + window.first - 1][1], spans[start + len(window.ids) - 1][1]
+        assert window.bytes == len(text[left:right].encode())
+        assert window.words == len(re.compile(r"(?<!\s)\s").findall(text, left, right)) + (right == len(text))
+
+
+def test_no_more_text_is_tokenized_than_the_windows_need():
+    pieces = itertools.repeat(DIGITS * 1000, 1000)
+    assert planned(pieces, "disjoint", 8, windows=4).tokens == 28
+    assert len(list(pieces)) > 990
+
+
+@pytest.mark.parametrize("name", ["disjoint", "sliding", "documents"])
+def test_bos_on_every_window_scores_the_same_tokens(name):
+    usual, every = (
+        planned(DIGITS, name, 8, prefix_token=1),
+        planned(DIGITS, name, 8, prefix_token=1, bos_every_window=True),
+    )
+    assert [window.ids[0] == 1 for window in usual.windows] == [True] + [False] * (len(usual.windows) - 1)
+    assert [window.ids.tolist() for window in every.windows] == [[1, *window.ids[1:]] for window in usual.windows]
+    assert TOKENIZER.decode(targets(every)) == ("0123456" + "8901234" if name == "disjoint" else DIGITS)
+
+
+def test_a_line_end_that_two_pieces_share_is_one(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(b"a" * (storage.PIECE - 1) + b"\r\nb\r")
+    corpus = Corpus(path, "documents", Reading())
+    assert list(map(len, corpus.texts)) == [storage.PIECE - 1, 1]
+    assert corpus.record()["source"]["changes"] == ["2 CRLF or CR line ends were read as LF"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 29])
+def test_an_interval_from_few_windows_is_students(count):
+    passages = list(np.random.default_rng(count).normal(-3, 0.5, (count, 1)) + np.zeros(50))
+    expected = stats.ttest_1samp([passage.mean() for passage in passages], 0).confidence_interval()
+    assert statistics.interval(passages) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_the_interval_covers_the_truth_with_unequal_documents(count):
+    random = np.random.default_rng(0)
+
+    def covers():
+        low, high = statistics.interval(
+            [random.normal(random.normal(-3, 0.3), 2, random.integers(20, 200)) for _ in range(count)]
+        )
+        return low < -3 < high
+
+    assert 0.92 < np.mean([covers() for _ in range(400)]) < 0.99
 
 
 def test_the_mean_is_over_tokens_not_over_windows():

@@ -4,6 +4,8 @@ import shutil
 import pytest
 
 import jitney
+from jitney.evaluation.saved import as_json
+from support.backends import needs_native
 from support.cli import jitney as command
 from support.data import TINY
 from support.evaluation import CONTEXT, CORPUS, DATA, LLAMA, references, session, with_bos
@@ -42,7 +44,8 @@ def test_what_differs_is_named(result, tmp_path):
     other = jitney.reproduce(result, model=session("qwen2"))
     assert (names(other), other.same_numbers) == ({"model.weights", "model.architecture", *numbers}, False)
     assert names(jitney.reproduce(result, precision="fast")) == {"environment.precision", *numbers}
-    assert {"model.tokenizer", "scored.ids"} <= names(jitney.reproduce(result, model=with_bos(tmp_path)))
+    # The recorded prefix token holds, which is none.
+    assert names(jitney.reproduce(result, model=with_bos(tmp_path))) == {"model.tokenizer"}
     assert {"text.sha256", "scored.ids"} <= names(jitney.reproduce(result, model=session(), text=text.upper()))
     longer = jitney.reproduce(result, model=session(), text=text + "!")  # in the tail that is dropped
     assert (longer.identical, longer.same_numbers, names(longer)) == (False, True, {"text.sha256", "text.bytes"})
@@ -53,6 +56,46 @@ def test_an_edited_figure_is_found(result):
     assert [str(difference) for difference in found.differences] == [
         f"perplexity was 5.5 and is now {result.perplexity}"
     ]
+
+
+def elsewhere(result, factor):
+    """As if another processor had given it."""
+    stated = as_json(result)
+    stated["perplexity"] *= factor
+    stated["receipt"]["numbers"]["logprobs"] = "0" * 64
+    stated["receipt"]["environment"]["instruction_set"] = "neon"
+    return stated
+
+
+@needs_native
+def test_the_size_and_the_cause_of_a_difference_are_told(result, tmp_path):
+    (path := tmp_path / "result.json").write_text(json.dumps(elsewhere(result, 1 + 3e-8)))
+    found = jitney.reproduce(path, model=session(), tolerance=1e-7)
+    assert (found.identical, found.within_tolerance) == (False, True)
+    assert found.relative_difference == pytest.approx(3e-8, rel=1e-4) and "JITNEY_ISA=neon" in found.cause
+    plain = command("reproduce", path)
+    assert plain.status == 1 and "3.0e-08" in plain.out and "7 digits" in plain.out and "JITNEY_ISA" in plain.out
+    assert [command("reproduce", path, "--tolerance", share).status for share in (1e-7, 1e-8, -1)] == [0, 1, 2]
+    assert "seldom" in jitney.reproduce(elsewhere(result, 1.1), model=session()).cause
+
+
+def test_no_tolerance_covers_other_inputs_or_an_edited_figure(result):
+    other = jitney.reproduce(result, model=session("qwen2"), tolerance=1)
+    assert (other.within_tolerance, "weights" in other.cause) == (False, True)
+    edited = as_json(result) | {"word_perplexity": 1.0}
+    edited["receipt"]["environment"]["versions"]["jax"] = "0.4"
+    found = jitney.reproduce(edited, model=session(), tolerance=1)
+    assert (found.within_tolerance, "edited" in found.cause) == (False, True)
+
+
+def test_a_narrow_interval_of_format_1_is_corrected_and_is_no_difference(result):
+    stated = as_json(result) | {"interval": [result.perplexity - 1, result.perplexity + 1]}
+    assert not jitney.reproduce(stated, model=session()).identical
+    stated["receipt"]["format"] = 1
+    stated["receipt"]["model"]["tokenizer"] = session().model.tokenizer.format_1().digest
+    stated["receipt"]["protocol"] = {"name": "disjoint", "context": CONTEXT, "stride": None, "windows": None}
+    found = jitney.reproduce(stated, model=session())
+    assert found.identical and found.result.interval == result.interval and "too narrow" in found.notices[0]
 
 
 def test_xla_runs_again_at_the_same_batch_size():
@@ -84,10 +127,10 @@ def test_a_result_of_format_1_still_opens():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "upgrade Jitney"),
+        ('"format": 1', '"format": 3', "upgrade Jitney"),
         ('"receipt"', '"bill"', "holds no receipt"),
         ("{", "", "is not JSON"),
-        ('"kind": "perplexity"', '"kind": "eval"', "only results of"),
+        ('"kind": "perplexity"', '"kind": "bench"', "only results of"),
         ('"stride": 12', '"stride": "12"', "its protocol.stride is '12'"),
         ('"environment"', '"weather"', "it has no environment"),
         ('"device": "cpu"', '"device": "tpu"', "pass --device"),
