@@ -98,7 +98,6 @@ def translated(folder: Checkpoint, source: str) -> Checkpoint:
     defaults = {**by_type[outer_type].model_types[outer_type], **architecture.model_types[model_type]}
     tied = {key: outer.raw(key) for key in ("tie_word_embeddings",) if key in outer}
     hf = Metadata({**defaults, **outer.values, **inner, **tied, "model_type": model_type}, source)
-    hf.only("quantization_config", None)
     hf.only("is_causal", True)
     model = translation.start(hf, folder.tensors, architecture.renames)
     architecture.translate(model)

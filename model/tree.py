@@ -12,6 +12,7 @@ from jitney.model.architectures.common.gguf_rope import rope_tensors
 from jitney.model.config import Config
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
+from jitney.model.files.views import rearranged
 from jitney.model.stacks import Weights, stack_path
 from jitney.model.transformer import outline
 from jitney.model.weights.aligned import aligned_empty
@@ -141,9 +142,7 @@ def _part(tensor: Tensor, entry: Entry, module: str) -> Tensor:
         return tensor
     shares, own = [shape[0] // entry.groups for shape in entry.parts.values()], list(entry.parts).index(module)
 
-    def read() -> np.ndarray:
-        rows = tensor.read()
-        runs = rows.reshape(entry.groups, -1, *rows.shape[1:])
-        return runs[:, sum(shares[:own]) : sum(shares[: own + 1])].reshape(-1, *rows.shape[1:])
+    def own_rows(rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(entry.groups, -1, *rows.shape[1:])[:, sum(shares[:own]) : sum(shares[: own + 1])]
 
-    return replace(tensor, shape=entry.parts[module], read=read)
+    return rearranged(tensor, own_rows, entry.parts[module])

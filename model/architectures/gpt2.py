@@ -32,7 +32,8 @@ def translate(model: Translation) -> None:
         model.metadata[OWN + "attention_scale"] = 1.0
     translate_activation(model, "activation_function", "gelu_new")
     # Hugging Face stores these as [in, out].
-    model.change(r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", transposed)
+    # Conv1D has a row for each input, unless it is quantized.
+    model.change(r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", lambda w: w if w.quantized else transposed(w))
 
 
 ARCHITECTURE = Architecture(

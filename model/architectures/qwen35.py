@@ -13,12 +13,11 @@ from jitney.model.architectures.common.translation import (
     Translation,
     computed,
     plus_one,
-    rearranged,
-    reordered,
     squeezed,
 )
 from jitney.model.config import Config, LayerSpec
 from jitney.model.files.checkpoint import Tensor
+from jitney.model.files.views import take
 from jitney.model.layers.attention import Attention
 from jitney.model.layers.deltanet import DeltaNet
 from jitney.model.layers.feed_forward import FeedForward
@@ -102,11 +101,13 @@ def translate(model: Translation) -> None:
     def in_turns(size: int, axis: int = 0, start: int = 0) -> Callable[[Tensor], Tensor]:
         """Value heads are grouped by their key head in Hugging Face's order. In GGUF's, key heads take turns."""
 
-        def move(values: np.ndarray) -> np.ndarray:
+        def move(tensor: Tensor) -> Tensor:
+            if value_heads % key_heads or tensor.shape[axis : axis + 1] != (start + value_heads * size,):
+                return tensor  # to be refused when the settings and shapes are checked
             order = np.arange(value_heads * size).reshape(key_heads, -1, size).swapaxes(0, 1).ravel()
-            return values.take(np.concatenate([np.arange(start), start + order]), axis)
+            return take(tensor, np.concatenate([np.arange(start), start + order]), axis)
 
-        return lambda tensor: (reordered if axis else rearranged)(tensor, move)
+        return move
 
     model.change(r"\.ssm_conv1d\.weight", squeezed)
     model.change(r"\.(attn_qkv|ssm_conv1d)\.weight", in_turns(value_size, start=2 * key_heads * key_size))

@@ -2,20 +2,29 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32
 
 from jitney.model.files.source import Region
+from jitney.model.files.tensor_types import FLOAT_TYPES, TensorType, row_bytes, to_float32
 
-FLOAT_TYPES = (GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16)
-# The gguf package has a class, named after the type, for each type that it can dequantize.
-SUPPORTED_TYPES = tuple(kind for kind in GGMLQuantizationType if kind in FLOAT_TYPES or hasattr(gguf.quants, kind.name))
+# From `(start, stop)` to those rows of a tensor, with all leading axes merged into one.
+RowReader = Callable[[int, int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class ByRows:
+    """A tensor's `read` that can also give a few rows alone. `leading` is its shape but for the last axis."""
+
+    leading: tuple[int, ...]
+    open: Callable[[], RowReader]
+
+    def __call__(self) -> np.ndarray:
+        return self.open()(0, math.prod(self.leading)).reshape(*self.leading, -1)
 
 
 @dataclass(frozen=True)
@@ -23,32 +32,55 @@ class Tensor:
     """A tensor that has not been read yet. `shape` is in NumPy's order.
 
     `read()` gives an array of `shape` for the float types, and uint8 `[..., bytes per row]` for the quantized ones.
-    Any thread may call it.
+    Any thread may call it. With an `order`, the stored column `j` is the matrix's column `order[..., j]`.
     """
 
     name: str
     shape: tuple[int, ...]
-    type: GGMLQuantizationType
+    type: TensorType
     read: Callable[[], np.ndarray]
+    order: Int32[np.ndarray, "*experts K"] | None = field(default=None, compare=False)
+
+    @property
+    def quantized(self) -> bool:
+        return self.type not in FLOAT_TYPES
 
     @property
     def nbytes(self) -> int:
-        values, size = gguf.GGML_QUANT_SIZES[self.type]
-        return math.prod(self.shape) // values * size
+        return row_bytes(self.type, math.prod(self.shape))
 
     def dense(self) -> Float32[np.ndarray, "..."]:
-        return to_float32(self.read(), self.type)
+        if self.order is None:
+            return to_float32(self.read(), self.type)
+        return self.dense_rows()(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
-    def row_reader(self) -> Callable[[int, int], np.ndarray]:
-        """A function from `(start, stop)` to those rows of `read()`, with all leading axes merged into one.
-
-        A tensor that lies in a file as it is never has to be in memory whole.
-        """
+    def row_reader(self) -> RowReader:
+        """For the rows of `read()`. A tensor that lies in a file never has to be in memory whole."""
         if isinstance(self.read, Region):
             return self.read.rows
+        if isinstance(self.read, ByRows):
+            return self.read.open()
         whole = self.read()
         rows = whole.reshape(-1, whole.shape[-1])
         return lambda start, stop: np.ascontiguousarray(rows[start:stop])
+
+    def dense_rows(self) -> RowReader:
+        """For the rows of `dense()`."""
+        stored = self.row_reader()
+        places = None if self.order is None else np.argsort(self.order).reshape(-1, self.shape[-1])
+
+        def read(start: int, stop: int) -> np.ndarray:
+            values = to_float32(stored(start, stop), self.type)
+            if places is None:
+                return values
+            return np.take_along_axis(values, places[np.arange(start, stop) // self.shape[-2]], axis=1)
+
+        return read
+
+    def column_order(self) -> Int32[np.ndarray, "*experts K"]:
+        """`order`, spelled out even where the columns are in their own."""
+        order = np.arange(self.shape[-1], dtype=np.int32) if self.order is None else self.order
+        return np.broadcast_to(order, (*self.shape[:-2], self.shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -57,19 +89,3 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     files: tuple[Path, ...]
     notices: tuple[str, ...] = ()
-
-
-def stored_dtype(kind: GGMLQuantizationType) -> np.dtype:
-    """The type of the array that `Tensor.read` gives."""
-    if kind == GGMLQuantizationType.BF16:
-        import ml_dtypes  # It can take seconds to import, which a tokenizer should not wait for.
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype({"F32": np.float32, "F16": np.float16}.get(kind.name, np.uint8))
-
-
-def to_float32(stored: np.ndarray, kind: GGMLQuantizationType) -> Float32[np.ndarray, "..."]:
-    if kind in FLOAT_TYPES:
-        return stored.astype(np.float32, copy=False)
-    with np.errstate(all="ignore"):  # A damaged scale is reported where the model's output is checked.
-        return gguf.quants.dequantize(stored, kind)

@@ -8,10 +8,11 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import FLOAT_TYPES, SUPPORTED_TYPES, Checkpoint, Tensor, stored_dtype
+from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.files.gguf_header import Entry, read_header
 from jitney.model.files.shards import shard_names
 from jitney.model.files.source import Region, Source, check_regions
+from jitney.model.files.tensor_types import FLOAT_TYPES, SUPPORTED_TYPES, stored_dtype
 
 
 def open_gguf(path: str | Path) -> Checkpoint:

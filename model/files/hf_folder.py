@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import Checkpoint, Tensor
-from jitney.model.files.safetensors_file import read_tensors
+from jitney.model.files.checkpoint import Checkpoint
+from jitney.model.files.quantized import assemble
+from jitney.model.files.safetensors_file import StoredArray, read_arrays
 from jitney.model.files.shards import gguf_models
 from jitney.model.files.source import Source
 
@@ -24,15 +25,16 @@ def open_folder(path: str | Path) -> Checkpoint:
     if not (folder / names[0]).exists() and names == [WEIGHTS]:
         raise _no_weights(folder)
     config = read_json(folder / CONFIG)
-    tensors: dict[str, Tensor] = {}
+    arrays: dict[str, StoredArray] = {}
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():
             raise JitneyError(f"shard {number} of {len(names)} is missing: {folder / name}")
-        shard = read_tensors(folder / name)
-        if repeated := tensors.keys() & shard.keys():
+        shard = read_arrays(folder / name)
+        if repeated := arrays.keys() & shard.keys():
             raise JitneyError(f"tensor {min(repeated)!r} is in {folder / name} and in an earlier shard too")
-        tensors |= shard
-    return Checkpoint(config, tensors, tuple(folder / name for name in (CONFIG, *names)))
+        arrays |= shard
+    tensors, notices = assemble(config, arrays, str(folder))
+    return Checkpoint(config, tensors, tuple(folder / name for name in (CONFIG, *names)), notices)
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -2,40 +2,73 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import FLOAT_TYPES, Tensor, stored_dtype
+from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.source import Region, Source, check_regions
+from jitney.model.files.tensor_types import FLOAT_TYPES, stored_dtype
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_AXES = 8
 _TYPES = {kind.name: kind for kind in FLOAT_TYPES}
+# The dtypes that quantized matrices are stored in, and NumPy's names for them.
+_PART_DTYPES = {"U8": "uint8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 # Older releases of transformers saved these constants, as booleans or integers, among the weights.
 _CONSTANTS = (".attn.bias", ".position_ids")
 
 
+class StoredArray(NamedTuple):
+    dtype: str  # as the format spells it
+    region: Region
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    return float_tensors(read_arrays(path))
+
+
+def read_arrays(path: Path) -> dict[str, StoredArray]:
     source = Source.at(path)
     table, start = _header(source)
-    tensors, regions = {}, {}
+    arrays = {}
     for name, entry in table.items():
         if name == "__metadata__":
             continue
         dtype, shape, (begin, end) = _fields(source, name, entry)
-        if dtype not in _TYPES:
-            if name.endswith(_CONSTANTS):
-                continue
-            raise JitneyError(
-                f"tensor {name!r} in {path} has dtype {dtype!r}. The supported dtypes are {', '.join(_TYPES)}; "
-                "for quantized weights, use a GGUF file."
-            )
-        regions[name] = Region(source, start + begin, shape, stored_dtype(_TYPES[dtype]))
-        if regions[name].end != start + end:
+        if dtype not in _TYPES and name.endswith(_CONSTANTS):
+            continue
+        if dtype not in _TYPES | _PART_DTYPES:
+            raise _unsupported(name, dtype, path)
+        region = Region(source, start + begin, shape, _numpy_dtype(dtype))
+        if region.end != start + end:
             raise source.damaged(f"tensor {name!r} has {end - begin} bytes, which is wrong for {dtype} {shape}")
-        tensors[name] = Tensor(name, shape, _TYPES[dtype], regions[name])
-    check_regions(source, regions)
-    return tensors
+        arrays[name] = StoredArray(dtype, region)
+    check_regions(source, {name: array.region for name, array in arrays.items()})
+    return arrays
+
+
+def float_tensors(arrays: dict[str, StoredArray]) -> dict[str, Tensor]:
+    for name, (dtype, region) in arrays.items():
+        if dtype not in _TYPES:
+            raise _unsupported(name, dtype, region.source.path)
+    return {name: Tensor(name, region.shape, _TYPES[dtype], region) for name, (dtype, region) in arrays.items()}
+
+
+def _numpy_dtype(dtype: str) -> np.dtype:
+    if dtype in _TYPES:
+        return stored_dtype(_TYPES[dtype])
+    import ml_dtypes  # noqa: F401  It gives NumPy the names of the 8-bit floats.
+
+    return np.dtype(_PART_DTYPES[dtype])
+
+
+def _unsupported(name: str, dtype: str, path: Path) -> JitneyError:
+    return JitneyError(
+        f"tensor {name!r} in {path} has dtype {dtype!r}. The supported dtypes are {', '.join(_TYPES)}, "
+        "and those of the quantization that quantization_config in config.json describes."
+    )
 
 
 def _header(source: Source) -> tuple[dict[str, Any], int]:

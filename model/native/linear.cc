@@ -36,7 +36,7 @@ Experts read_weight(Call& call) {
   if (layout.bits()) {
     require(k % layout.span == 0, "a quantized row does not divide into blocks");
     m.codes_stride = k * kPanel * layout.bits() / 8;
-    m.scales_stride = k / layout.span * layout.terms() * kPanel * 2;
+    m.scales_stride = k / layout.span * layout.scale_bytes() * kPanel;
     m.subscales_stride = layout.span > kBlock ? k / layout.group * layout.terms() * kPanel : 0;
   } else {
     m.codes_stride = (index == kF32 ? 4 * k : index == kF16 ? 2 * k : 2 * (k + k % 2)) * kPanel;

@@ -16,7 +16,7 @@ from jitney.model.ops import library
 from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Place, Truncation
 from jitney.model.state import PAGE, State
 from jitney.model.weights.layouts import LAYOUTS, PANEL
-from jitney.model.weights.packed import Matrix, Packed, Panels
+from jitney.model.weights.packed import Matrix, Packed, Panels, arranged
 
 ACTIVATIONS = get_args(Activation)  # numbered as in `native/kernels.h`
 
@@ -56,7 +56,8 @@ class NativeOps(Ops):
 
     def embed(self, table: Matrix, ids: Int[Array, "B T"], live: Live) -> Float[Array, "B T D"]:
         buffers, description = _weight(table)
-        return self.call("embed", [floats(*ids.shape, table.shape[-1])], live, ints(ids), *buffers, **description)[0]
+        (rows,) = self.call("embed", [floats(*ids.shape, table.shape[-1])], live, ints(ids), *buffers, **description)
+        return table.restore(rows) if isinstance(table, Packed) else rows
 
     def linear(
         self,
@@ -76,7 +77,7 @@ class NativeOps(Ops):
             "linear",
             [floats(*live.shape, math.prod(shape[2:-1]), shape[-1])],
             live,
-            _heads(x),
+            _heads(arranged(x, weight, experts)),
             None if bias is None else bias.reshape(-1, shape[-1]),
             *(None if term is None else _heads(jnp.broadcast_to(term, shape)) for term in (times, plus)),
             experts,

@@ -17,13 +17,16 @@ from gguf import GGMLQuantizationType
 from jaxtyping import Float, UInt16
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import Tensor, to_float32
+from jitney.model.files.checkpoint import Tensor
+from jitney.model.files.tensor_types import TensorType, to_float32
 from jitney.model.weights.aligned import aligned_empty
 from jitney.model.weights.layouts import BLOCK, LAYOUTS, PANEL, Layout
 from jitney.model.weights.packed import Packed, Panels
-from jitney.model.weights.repack import REPACKERS, Blocks
+from jitney.model.weights.repack import REPACKERS, Blocks, int4_as_q4_0
 
 _PIECE_BYTES = 1 << 19
+_NARROWER = {"F16": "BF16", "F32": "BF16", "INT4": "Q4_0"}  # layouts that often hold a type's values as well
+_SCALE_TYPES = {"half": np.uint16, "single": np.float32, "exponent": np.uint8, "zeroed": np.uint32}
 
 # The codes of a part, then its scales and subscales if it has them.
 _Arrays = list[np.ndarray]
@@ -32,9 +35,10 @@ _Arrays = list[np.ndarray]
 def pack(tensors: Sequence[Tensor]) -> Packed:
     """Packs one weight of every layer, each `[N, K]` or `[E, N, K]`, into NumPy arrays.
 
-    An F16 or F32 tensor that holds only bfloat16 values, as most converted models do, is stored as BF16.
+    An F16 or F32 tensor that holds only bfloat16 values, as most converted models do, is stored as BF16. In the same
+    way, symmetric GPTQ becomes Q4_0.
     """
-    layouts = [LAYOUTS["BF16"] if tensor.type.name in ("F16", "F32") else _layout(tensor) for tensor in tensors]
+    layouts = [LAYOUTS.get(_NARROWER.get(tensor.type.name, ""), _layout(tensor)) for tensor in tensors]
     packed, exact = _pack(tensors, layouts)
     if all(exact):
         return packed
@@ -79,7 +83,10 @@ def _pack(tensors: Sequence[Tensor], layouts: list[Layout]) -> tuple[Packed, lis
     with ThreadPoolExecutor(threads) as pool:
         over_tensors, over_pieces = (pool.map, map) if len(tensors) >= threads else (map, pool.map)
         exact = list(over_tensors(partial(_fill, over_pieces), tensors, layouts, targets))
-    return Packed(tuple(_panels(layout, *arrays) for layout, arrays in parts.items()), shape, tuple(places)), exact
+    ordered = any(tensor.order is not None for tensor in tensors)
+    order: Any = np.stack([tensor.column_order() for tensor in tensors]) if ordered else None
+    panels = tuple(_panels(layout, *arrays) for layout, arrays in parts.items())
+    return Packed(panels, shape, tuple(places), order=order), exact
 
 
 def _panels(layout: Layout, codes: Any, scales: Any = None, subscales: Any = None) -> Panels:
@@ -96,7 +103,9 @@ def _allocate(layout: Layout, slots: int, shape: tuple[int, ...]) -> _Arrays:
         return [field(-(-columns // 2), np.uint32)]
     if not layout.planes:
         return [field(columns, np.float32 if layout.name == "F32" else np.uint16)]
-    arrays = [field(columns // BLOCK * layout.bits, np.uint32), field(columns // layout.span * layout.terms, np.uint16)]
+    codes = field(columns, np.uint8) if layout.floating else field(columns // BLOCK * layout.bits, np.uint32)
+    scales = columns // layout.span * (1 if layout.scale == "zeroed" else layout.terms)
+    arrays = [codes, field(scales, _SCALE_TYPES[layout.scale])]
     if layout.span > BLOCK:
         arrays.append(field(columns // layout.group * layout.terms, np.int8))
     return arrays
@@ -117,21 +126,24 @@ def _fill(run: Callable[..., Iterable[bool]], tensor: Tensor, layout: Layout, ta
         into = [array[expert, panel : panel + step] for array in target]
         if not layout.planes:
             return _write_floats(stored, tensor.type, layout, into[0])
-        _write_blocks(stored, tensor.shape[-1] // layout.span, layout, into)
-        return True
+        return _write_blocks(stored, tensor, layout, into)
 
     return all(run(piece, [(expert, panel) for expert in range(experts) for panel in range(0, panels, step)]))
 
 
-def _write_blocks(stored: np.ndarray, count: int, layout: Layout, target: _Arrays) -> None:
-    blocks = Blocks(stored.reshape(len(stored) // PANEL, PANEL, count, -1))
-    for array, field in zip(target, REPACKERS[layout.name](blocks), strict=False):
+def _write_blocks(stored: np.ndarray, tensor: Tensor, layout: Layout, target: _Arrays) -> bool:
+    blocks = Blocks(stored.reshape(len(stored) // PANEL, PANEL, tensor.shape[-1] // layout.span, -1))
+    fields = REPACKERS[layout.name](blocks) if layout.name == tensor.type.name else int4_as_q4_0(blocks)
+    if fields is None:
+        return False
+    for array, field in zip(target, fields, strict=False):
         assert field is not None
         in_order = field.reshape(-1, *blocks.lanes).transpose(1, 2, 0, 3)
         array.reshape(in_order.shape)[...] = in_order.view(array.dtype)
+    return True
 
 
-def _write_floats(stored: np.ndarray, kind: GGMLQuantizationType, layout: Layout, target: np.ndarray) -> bool:
+def _write_floats(stored: np.ndarray, kind: TensorType, layout: Layout, target: np.ndarray) -> bool:
     if layout.name == "BF16":
         halves = _as_bfloat16(stored)
         if halves is None:

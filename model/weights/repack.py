@@ -1,4 +1,4 @@
-"""Turns GGUF's quantized blocks into the fields of `layouts`, a few panels at a time.
+"""Turns a tensor's quantized blocks into the fields of `layouts`, a few panels at a time.
 
 Each field is first gathered as `[index in the block, panels, blocks, 16]`, so that all the arithmetic runs on long
 contiguous vectors of whole words.
@@ -20,8 +20,8 @@ _SIGN = 0x8000  # of a float16
 class Fields(NamedTuple):
     """The leading axes of each field, flattened, are in the order that `layouts` gives for one of GGUF's blocks."""
 
-    codes: UInt32[np.ndarray, "... panels blocks PANEL"]
-    scales: UInt16[np.ndarray, "... panels blocks PANEL"]
+    codes: Shaped[np.ndarray, "... panels blocks PANEL"]
+    scales: Shaped[np.ndarray, "... panels blocks PANEL"]
     subscales: UInt8[np.ndarray, "... panels blocks PANEL"] | None = None  # two's complement
 
 
@@ -140,6 +140,31 @@ def _iq4_xs(blocks: Blocks) -> Fields:
     return Fields(blocks.plane(8, 128, bits=4, run=16), blocks.halves(0), (low | high << 4) - 32)
 
 
+def _mxfp4(blocks: Blocks) -> Fields:
+    return Fields(blocks.plane(1, 16, bits=4, run=16), blocks.view(0, 1, np.uint8))
+
+
+def _int4(blocks: Blocks) -> Fields:
+    return Fields(blocks.plane(4, 16, bits=4, run=16), blocks.view(0, 4, np.uint32))
+
+
+def int4_as_q4_0(blocks: Blocks) -> Fields | None:
+    """None unless every zero point is 8 and every scale a float16, as in symmetric GPTQ."""
+    words = blocks.words(0, 4)
+    scales = np.where(words == 0, 0, words ^ 8).view(np.float32)  # rows of padding are all zeros
+    with np.errstate(over="ignore"):
+        halves = scales.astype(np.float16)
+    return Fields(blocks.plane(4, 16, bits=4, run=16), halves) if (halves == scales).all() else None
+
+
+def _fp8(blocks: Blocks) -> Fields:
+    scales, sizes = blocks.view(0, 4, np.float32), blocks.data[..., 4:] & 0x7F
+    if sizes.max() == 0x7F:
+        # The back ends read E4M3's NaN as a number, so the scale carries it.
+        scales = np.where((sizes == 0x7F).any(-1).swapaxes(1, 2), np.float32(np.nan), scales)
+    return Fields(blocks.view(4, 32, np.uint8), scales)
+
+
 REPACKERS: dict[str, Callable[[Blocks], Fields]] = {
     "Q8_0": _q8_0,
     "Q4_0": partial(_q4, 1),
@@ -153,4 +178,7 @@ REPACKERS: dict[str, Callable[[Blocks], Fields]] = {
     "Q6_K": _q6_k,
     "IQ4_NL": partial(_q4, 1),
     "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
+    "INT4": _int4,
+    "FP8": _fp8,
 }

@@ -29,7 +29,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, Shaped
 
 from jitney.model.weights import unpack
-from jitney.model.weights.layouts import CODEBOOK, PANEL, Layout
+from jitney.model.weights.layouts import PANEL, Layout
 from jitney.model.weights.packed import Packed, Panels
 
 SLAB = 16  # columns in a slab, and slabs in a block
@@ -147,7 +147,7 @@ def lay_out(weight: Packed, tile: tuple[int, int] = (1, 1), target: Coding | DTy
 
 def _levels(layout: Layout) -> tuple[int, ...]:
     """The level of each code."""
-    return tuple(code - layout.zero for code in (CODEBOOK if layout.codebook else range(2**layout.bits)))
+    return tuple(code - layout.zero for code in layout.codebook or range(2**layout.bits))
 
 
 @partial(jax.jit, static_argnums=(1, 2))

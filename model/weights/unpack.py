@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from jitney.model.weights.layouts import CODEBOOK, PANEL
+from jitney.model.weights.layouts import PANEL, Layout
 from jitney.model.weights.packed import Matrix, Packed, Panels
 
 FUSED_ROWS = 4  # each row decodes the matrix again, so beyond this it is cheaper to write it out once
@@ -23,7 +23,7 @@ def unpack(weight: Matrix, expert: Expert = None) -> Float[Array, "*experts N K"
     """The exact float32 values of the matrix that `weight` points at, or of one of its experts."""
     if not isinstance(weight, Packed):
         return jnp.asarray(weight) if expert is None else jnp.asarray(weight)[expert]
-    return _read(weight, partial(_panels, expert), partial(_matrix, weight))
+    return weight.restore(_read(weight, partial(_panels, expert), partial(_matrix, weight)), expert)
 
 
 def multiply(
@@ -36,6 +36,8 @@ def multiply(
     """
     if not isinstance(weight, Packed):
         return product("...k,nk->...n", x, unpack(weight, expert))
+    if weight.order is not None:
+        x = jnp.take(x, weight.own_order() if expert is None else weight.own_order()[expert], axis=-1)
 
     def times(values: _Decoded) -> Array:
         if fuse and math.prod(x.shape[:-1]) <= FUSED_ROWS:
@@ -53,7 +55,7 @@ def unpack_rows(weight: Matrix, ids: Int[Array, "*shape"]) -> Float[Array, "*sha
         panels = stack[slot, ids // PANEL].reshape(*ids.shape, -1, PANEL)
         return jnp.take_along_axis(panels, (ids % PANEL)[..., None, None], axis=-1)
 
-    return _read(weight, select, lambda values: values[..., 0])
+    return weight.restore(_read(weight, select, lambda values: values[..., 0]))
 
 
 def _panels(expert: Expert, stack: Array, slot: Array) -> Array:
@@ -96,7 +98,10 @@ def decode(panels: Panels) -> _Decoded:
     if subscales is not None:
         steps = steps * subscales.reshape(*lead, -1, groups, layout.terms, lanes)
     codes = stored_codes(panels)
-    levels = jnp.asarray(CODEBOOK, jnp.float32)[codes] if layout.codebook else codes.astype(jnp.float32)
+    if layout.floating:
+        levels = from_e4m3(codes)
+    else:
+        levels = jnp.asarray(layout.codebook, jnp.float32)[codes] if layout.codebook else codes.astype(jnp.float32)
     values = (levels.reshape(*lead, -1, groups, layout.group, lanes) - layout.zero) * steps[..., :1, :]
     return (values + steps[..., 1:, :] if layout.minimum else values).reshape(*lead, -1, lanes)
 
@@ -105,12 +110,13 @@ def stored_steps(panels: Panels) -> tuple[Float[Array, "... spans terms lanes"],
     """The scales, and the subscales `[..., groups, terms, lanes]` if the layout has them."""
     assert panels.scales is not None
     shape = (*panels.codes.shape[:-2], -1, panels.layout.terms, panels.codes.shape[-1])
-    return _from_half(panels.scales).reshape(shape), None if panels.subscales is None else panels.subscales.reshape(
-        shape
-    )
+    subscales = None if panels.subscales is None else panels.subscales.reshape(shape)
+    return _scales(panels.layout, panels.scales).reshape(shape), subscales
 
 
 def stored_codes(panels: Panels) -> UInt32[Array, "... K lanes"]:
+    if panels.layout.floating:
+        return panels.codes.astype(jnp.uint32)
     *lead, _, lanes = panels.codes.shape
     words = panels.codes.reshape(*lead, -1, panels.layout.bits, lanes)
     codes, below = jnp.uint32(0), 0
@@ -120,6 +126,22 @@ def stored_codes(panels: Panels) -> UInt32[Array, "... K lanes"]:
         codes |= plane.reshape(*lead, -1, lanes) << below
         below += bits
     return codes
+
+
+def from_e4m3(codes: UInt32[Array, "..."]) -> Float[Array, "..."]:
+    """A block with a NaN among its codes has NaN for its scale, so those codes need not be told apart."""
+    size = codes & 0x7F
+    normal = lax.bitcast_convert_type((size << 20) + (120 << 23), jnp.float32)
+    return jnp.where(size < 8, size * 2.0**-9, normal) * jnp.where(codes < 0x80, 1, -1)
+
+
+def _scales(layout: Layout, stored: Array) -> Array:
+    if layout.scale == "exponent":
+        return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 23, jnp.float32) / 2
+    if layout.scale == "zeroed":
+        scales = lax.bitcast_convert_type(stored >> 8 << 8, jnp.float32)
+        return jnp.stack([scales, -scales * (stored & 0xFF)], axis=-2)
+    return stored if layout.scale == "single" else _from_half(stored)
 
 
 def _from_half(bits: Array) -> Array:

@@ -11,9 +11,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import FLOAT_TYPES, Checkpoint, Tensor, stored_dtype, to_float32
+from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.files.locate import locate
+from jitney.model.files.tensor_types import FLOAT_TYPES, stored_dtype
 from jitney.model.loading import convertible, open_checkpoint
 from jitney.model.text.export import gguf_vocabulary
 
@@ -106,11 +107,11 @@ def _converted(name: str, tensor: Tensor, wanted: Type) -> Tensor:
 
 def _encode(tensor: Tensor, kind: Type) -> np.ndarray:
     result = np.empty(gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.uint8)
-    rows, read = result.reshape(-1, result.shape[-1]), tensor.row_reader()
+    rows, read = result.reshape(-1, result.shape[-1]), tensor.dense_rows()
     step = max(1, _PIECE_VALUES // tensor.shape[-1])
     for start in range(0, len(rows), step):
         piece = rows[start : start + step]
-        values = to_float32(read(start, start + len(piece)), tensor.type).reshape(1, -1)
+        values = read(start, start + len(piece)).reshape(1, -1)
         if kind in _LARGEST and not (peak := np.abs(values).max()) <= _LARGEST[kind]:
             remedy = "Convert to bf16 or f32." if np.isfinite(peak) else "The model is damaged."
             raise JitneyError(f"tensor {tensor.name!r} has a value of size {peak:g}, beyond {kind.name}. {remedy}")

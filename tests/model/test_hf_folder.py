@@ -76,7 +76,7 @@ def test_a_file_that_is_something_else_is_named(folder, name, content, message):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"dtype": "F8_E4M3"}, "'w' .* dtype 'F8_E4M3'. The supported dtypes are F32, F16, BF16"),
+        ({"dtype": "F8_E5M2"}, "'w' .* dtype 'F8_E5M2'. The supported dtypes are F32, F16, BF16"),
         ({"shape": [2**40]}, "'w' has 8 bytes"),
         ({"shape": [-1, -2]}, "'w' has no valid"),
         ({"shape": "2"}, "'w' has no valid"),

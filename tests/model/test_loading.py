@@ -99,18 +99,18 @@ def test_fused_quantized_matrices_are_split_and_stay_packed(tmp_path):
 
 
 def test_types_without_a_packed_form_and_unknown_settings_are_noticed(tmp_path):
-    blocks = np.zeros((384, 2 * 17), np.uint8)
-    path = rewritten(tmp_path, "llama", {"llama.novel": 3}, {"output.weight": tensor_of(blocks, "MXFP4", (384, 64))})
+    blocks = np.zeros((384, 36), np.uint8)
+    path = rewritten(tmp_path, "llama", {"llama.novel": 3}, {"output.weight": tensor_of(blocks, "NVFP4", (384, 64))})
     dense, unknown = load(path).notices
-    assert "MXFP4" in dense and "0.1 MB" in dense
+    assert "NVFP4" in dense and "0.1 MB" in dense
     assert "llama.novel" in unknown
 
 
 def test_weights_that_would_outgrow_the_memory_as_float32_are_refused(tmp_path, monkeypatch):
     for name in ("virtual_memory", "swap_memory"):
         monkeypatch.setattr(psutil, name, lambda: SimpleNamespace(total=384 * 64))
-    head = tensor_of(np.zeros((384, 2 * 17), np.uint8), "MXFP4", (384, 64))
-    with pytest.raises(JitneyError, match=r"MXFP4 weights have no packed form.*Q4_K_M"):
+    head = tensor_of(np.zeros((384, 36), np.uint8), "NVFP4", (384, 64))
+    with pytest.raises(JitneyError, match=r"NVFP4 weights have no packed form.*Q4_K_M"):
         load(rewritten(tmp_path, "llama", tensors={"output.weight": head}))
 
 
@@ -182,7 +182,7 @@ def without(name):
     ("variant", "message"),
     [
         (Variant("llama", {"model_type": "mamba"}), "'mamba', which is not supported. Supported: llama"),
-        (Variant("llama", {"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
+        (Variant("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}), "quantization_config"),
         (Variant("llama", {"hidden_act": "relu2"}), "hidden_act is 'relu2'"),
         (Variant("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}), "rope_type is 'dynamic'"),
         (Variant("llama", {"partial_rotary_factor": 0.5}), "partial_rotary_factor"),

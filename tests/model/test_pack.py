@@ -1,4 +1,3 @@
-import gguf
 import jax
 import ml_dtypes
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 from jitney.model.errors import JitneyError
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.weights import pack as packing
-from jitney.model.weights.layouts import CODEBOOK, LAYOUTS
+from jitney.model.weights.layouts import LAYOUTS
 from jitney.model.weights.pack import expanded_types, pack, pack_array
 from support.gguf_files import write
 from support.tensors import random_tensor, tensor_of
@@ -24,13 +23,24 @@ def read_panel(layout, codes, scales, subscales, columns):
             values[:, column] = codes[column].view(np.float16)
         elif layout.name == "BF16":
             values[:, column] = (codes[column // 2] >> 16 * (column % 2)).astype(np.uint16).view(ml_dtypes.bfloat16)
+        elif layout.name == "FP8":
+            values[:, column] = codes[column].view(ml_dtypes.float8_e4m3fn) * scales.reshape(-1, 16)[column // 32]
         else:
-            step = scales.reshape(-1, layout.terms, 16)[column // layout.span].view(np.float16).astype(np.float32)
+            step = read_scale(layout, scales.reshape(columns // layout.span, -1, 16)[column // layout.span])
             if layout.span == 256:
                 step = step * subscales.reshape(-1, layout.terms, 16)[column // layout.group]
             code = read_code(layout, codes.reshape(-1, layout.bits, 16)[column // 32], column % 32)
             values[:, column] = (code - layout.zero) * step[0] + (step[1] if layout.minimum else 0)
     return values
+
+
+def read_scale(layout, stored):
+    if layout.scale == "exponent":
+        return np.ldexp(np.float32(1), stored.astype(int) - 128)
+    if layout.scale == "zeroed":
+        scale = (stored[0] - stored[0] % 256).view(np.float32)
+        return scale, -(stored[0] % 256).astype(np.float32) * scale
+    return stored.view(np.float16).astype(np.float32)
 
 
 def read_code(layout, words, column):
@@ -40,7 +50,7 @@ def read_code(layout, words, column):
         word = words[below + quad * bits // 8]
         code += (word >> (8 * byte + quad * bits % 8)) % 2**bits << below
         below += bits
-    return (np.array(CODEBOOK)[code] if layout.codebook else code).astype(np.float32)
+    return (np.array(layout.codebook)[code] if layout.codebook else code).astype(np.float32)
 
 
 def read_layer(packed, layer):
@@ -58,8 +68,7 @@ def read_layer(packed, layer):
 
 def assert_holds(packed, tensors):
     for layer, tensor in enumerate(tensors):
-        expected = gguf.quants.dequantize(tensor.read().view(np.uint8), tensor.type)
-        np.testing.assert_array_equal(read_layer(packed, layer), expected)
+        np.testing.assert_array_equal(read_layer(packed, layer), tensor.dense())
 
 
 def names(packed):
@@ -68,7 +77,7 @@ def names(packed):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("piece_bytes", [1, 1 << 19])
-def test_a_layout_holds_exactly_what_gguf_dequantizes(name, piece_bytes, monkeypatch):
+def test_a_layout_holds_exactly_the_values_of_its_type(name, piece_bytes, monkeypatch):
     monkeypatch.setattr(packing, "_PIECE_BYTES", piece_bytes)
     layout = LAYOUTS[name]
     tensor = random_tensor(name, (2, 21, 2 * layout.span if layout.planes else 37), seed=1)

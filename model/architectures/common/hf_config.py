@@ -5,7 +5,8 @@ import numpy as np
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
 from jitney.model.architectures.common.hyperparameters import MAX_HEAD_SIZE, MAX_LAYERS, periodic
-from jitney.model.architectures.common.translation import Translation, rearranged
+from jitney.model.architectures.common.translation import Translation
+from jitney.model.files.views import rearranged
 from jitney.model.metadata import Metadata
 from jitney.model.ops.base import Activation
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from jitney.model.architectures.common.hyperparameters import MAX_EXPERTS
-from jitney.model.architectures.common.translation import Translation, rearranged
+from jitney.model.architectures.common.translation import Translation
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
+from jitney.model.files.views import rearranged, stack
 
 PARTS = ("gate", "up", "down")
 RENAMES = {
@@ -53,8 +54,4 @@ def _half(fused: Tensor, which: int) -> Tensor:
 def _stacked(model: Translation, names: list[str], name: str) -> Tensor:
     if missing := [each for each in names if each not in model.tensors]:
         raise JitneyError(f"{model.settings.source} lacks the tensor {missing[0]}")
-    experts = [model.tensors.pop(each) for each in names]
-    if len({(expert.shape, expert.type) for expert in experts}) > 1:
-        raise JitneyError(f"{model.settings.source}: the experts of {name} differ in shape or type")
-    shape = (len(experts), *experts[0].shape)
-    return replace(experts[0], name=name, shape=shape, read=lambda: np.stack([expert.read() for expert in experts]))
+    return stack(name, [model.tensors.pop(each) for each in names])

@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import FLOAT_TYPES, Tensor
+from jitney.model.files.checkpoint import Tensor
 from jitney.model.metadata import Metadata
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer|gpt_neox)\.)*")
@@ -90,19 +90,10 @@ def start(hf: Metadata, tensors: Mapping[str, Tensor], renames: Mapping[str, str
     return translation
 
 
-def rearranged(
-    tensor: Tensor, move: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None
-) -> Tensor:
-    """The same rows in other places, still in their stored type. `move` keeps each row whole."""
-    target = shape or tensor.shape
-    return replace(
-        tensor, shape=target, read=lambda: np.ascontiguousarray(move(tensor.read())).reshape(*target[:-1], -1)
-    )
-
-
 def reordered(tensor: Tensor, move: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> Tensor:
     """The same values in any other places. That would tear a quantized tensor's blocks, so it becomes float32."""
-    return rearranged(tensor if tensor.type in FLOAT_TYPES else computed(tensor, np.asarray), move, shape)
+    plain, target = computed(tensor, np.asarray) if tensor.quantized else tensor, shape or tensor.shape
+    return replace(plain, shape=target, read=lambda: np.ascontiguousarray(move(plain.read())).reshape(target))
 
 
 def transposed(tensor: Tensor) -> Tensor:
@@ -117,7 +108,7 @@ def squeezed(filters: Tensor) -> Tensor:
 
 
 def computed(tensor: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-    return replace(tensor, type=GGMLQuantizationType.F32, read=lambda: function(tensor.dense()))
+    return replace(tensor, type=GGMLQuantizationType.F32, read=lambda: function(tensor.dense()), order=None)
 
 
 def plus_one(tensor: Tensor) -> Tensor:

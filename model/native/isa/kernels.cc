@@ -13,7 +13,7 @@ namespace {
 template <int kLayout>
 void add_layouts(Kernels& k) {
   Matmul &exact = k.matmul[kLayout][0], &fast = k.matmul[kLayout][1];
-  if constexpr (kLayouts[kLayout].bits()) {
+  if constexpr (kLayouts[kLayout].integer()) {
     exact = {float_row_bytes<float>, prepare_floats, multiply_unpacked<kLayout>};
     fast = {rounded_row_bytes, prepare_rounded<kLayout>, multiply_rounded<kLayout>};
   } else {

@@ -84,7 +84,7 @@ void multiply_unpacked(const Tile& tile) {
 // A few rows are bound by memory, so they take a float layout's weights as they arrive.
 template <int kLayout>
 void multiply_floats(const Tile& tile) {
-  constexpr int kFewRows = kLanes == 16 ? 8 : 5, kColumnBytes = kPanel * (kLayout == kF32 ? 4 : 2);
+  constexpr int kFewRows = kLanes == 16 ? 8 : 5, kColumnBytes = kPanel * (kLayout == kF32 ? 4 : kLayout == kFP8 ? 1 : 2);
   if (tile.rows > kFewRows) return multiply_unpacked<kLayout>(tile);
   const Matrix& m = *tile.weight;
   TileSums t(tile);
@@ -94,13 +94,17 @@ void multiply_floats(const Tile& tile) {
       const float* x = static_cast<const float*>(tile.prepared) + begin * tile.rows;
       Strip strips[kStrips];
       for (int s = 0; s < kStrips; ++s) strips[s].codes = t.strips[s].codes + begin * kColumnBytes;
+      Floats steps[kRun / kBlock][kStrips];
+      for (int64_t k = 0; kLayout == kFP8 && k < least(kRun, m.k - begin); k += kBlock)
+        for (int s = 0; s < kStrips; ++s) steps[k / kBlock][s] = t.strips[s].step<kFP8>((begin + k) / kBlock, 0);
       const bool wraps = begin * kColumnBytes + kPrefetchBytes >= m.codes_stride;
       const int64_t turn = wraps ? 0 : (m.codes_stride - kPrefetchBytes) / kColumnBytes - begin;
       const int64_t next_tile = kPrefetchBytes + (kTilePanels - 1) * m.codes_stride;
       add_float_run<count.value>(t.sums, x, least(kRun, m.k - begin), [&](int strip, int64_t k) {
         if (kLayout == kF32 || !(k & 1))
           prefetch(strips[strip].codes, k * kColumnBytes + (k < turn ? kPrefetchBytes : next_tile));
-        return strips[strip].template column<kLayout>(k);
+        const Floats column = strips[strip].template column<kLayout>(k);
+        return kLayout == kFP8 ? column * steps[uint64_t(k) / kBlock][strip] : column;
       });
     }
   });

@@ -67,7 +67,7 @@ INLINE Ints dot_group(Ints total, const Words* quads, const Words* x) {
 #if defined(JITNEY_VNNI)
   UNROLL for (int i = 0; i < kQuads; ++i) total = dot_quads(total, quads[i], x[i]);
 #else
-  constexpr int kFit = short_sums(kLayouts[kLayout]), kChain = kFit >= kQuads ? kQuads : kFit ? kFit : 1;
+  constexpr int kFit = short_sums(kLayouts[kLayout]), kChain = kFit >= kQuads ? kQuads : kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
   UNROLL for (int i = 0; i < kQuads; i += kChain) {
     Shorts pairs = multiply_pairs(quads[i], x[i]);
     UNROLL for (int j = i + 1; j < i + kChain; ++j) pairs += multiply_pairs(quads[j], x[j]);
@@ -89,10 +89,11 @@ void multiply_rounded(const Tile& tile) {
   TileSums t(tile);
   const Rounded* x = static_cast<const Rounded*>(tile.prepared);
   for (int64_t block = 0; block < m.k / kBlock; ++block, x += rows) {
-    const int64_t ahead = (block + kAhead) * kBlock * kPanel * kTerms;
+    const int64_t ahead = (block + kAhead) * kBlock * kPanel;
     prefetch_panels(t.strips[0].codes, m.codes_stride, (block + kAhead) * kBlockBytes, kBlockBytes);
-    prefetch_panels(t.strips[0].scales, m.scales_stride, ahead * 2 / layout.span + kLine, kLine);
-    if (layout.span > kBlock) prefetch_panels(t.strips[0].subscales, m.subscales_stride, ahead / layout.group, kLine);
+    prefetch_panels(t.strips[0].scales, m.scales_stride, ahead * layout.scale_bytes() / layout.span + kLine, kLine);
+    if (layout.span > kBlock)
+      prefetch_panels(t.strips[0].subscales, m.subscales_stride, ahead * kTerms / layout.group, kLine);
     t.fetch_outputs(tile, 5);
 
     UNROLL for (int first = 0; first < kStrips; first += kHeld) {

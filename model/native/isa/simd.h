@@ -113,12 +113,16 @@ INLINE Ints add_pairs(Shorts x) { return (Ints)X86(madd_epi16)((Bits)x, X86(set1
 #if defined(__AVX512F__)
 INLINE Floats from_halves(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+INLINE Halves load_bytes_as_halves(const void* from) { return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
 INLINE Bytes to_bytes(Ints x) { return (Bytes)_mm512_cvtepi32_epi8((Bits)x); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask((Bits)mask); }
 INLINE Bits repeated(const uint8_t* table) { return _mm512_broadcast_i32x4(load<__m128i>(table)); }
 #else
 INLINE Floats from_halves(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))); }
+INLINE Halves load_bytes_as_halves(const void* from) {
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
 INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE Bits repeated(const uint8_t* table) { return _mm256_broadcastsi128_si256(load<__m128i>(table)); }
@@ -159,6 +163,7 @@ INLINE Shorts multiply_pairs(Words a, Words b) {
 
 INLINE Ints add_pairs(Shorts x) { return ((Ints)((Words)x << 16) >> 16) + ((Ints)x >> 16); }
 INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
+INLINE Halves load_bytes_as_halves(const void* from) { return __builtin_convertvector(load<Bytes>(from), Halves); }
 INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 

@@ -15,18 +15,19 @@ struct Strip {
   // A strip past the last panel repeats that panel, so that a tile need not know where the matrix ends.
   INLINE Strip(const Matrix& m, int64_t first_row) {
     const int64_t panel = least(first_row / kPanel, m.panels - 1), lane = first_row % kPanel;
-    codes = m.codes + panel * m.codes_stride + lane * (m.layout == kF16 ? 2 : 4);
-    scales = m.scales_stride ? m.scales + panel * m.scales_stride + lane * 2 : nullptr;
+    codes = m.codes + panel * m.codes_stride + lane * (m.layout == kFP8 ? 1 : m.layout == kF16 ? 2 : 4);
+    scales = m.scales_stride ? m.scales + panel * m.scales_stride + lane * kLayouts[m.layout].scale_width() : nullptr;
     subscales = m.subscales_stride ? m.subscales + panel * m.subscales_stride + lane : nullptr;
   }
 
   INLINE Words word(int64_t index) const { return load<Words>(codes + index * kPanel * 4); }
 
-  // One column of a float layout.
+  // One column of a float layout. An FP8 code is read as a float16, which makes it 256 times too small.
   template <int kLayout>
   INLINE Floats column(int64_t k) const {
     if constexpr (kLayout == kF32) return (Floats)word(k);
     if constexpr (kLayout == kF16) return from_halves(load<Halves>(codes + k * kPanel * 2));
+    if constexpr (kLayout == kFP8) return from_halves(load_bytes_as_halves(codes + k * kPanel) << 7 & 0xbfff);
     return (Floats)(k & 1 ? word(k >> 1) & 0xffff0000 : word(k >> 1) << 16);
   }
 
@@ -38,7 +39,7 @@ struct Strip {
     if constexpr (layout.low == 8) return word(first + index);
     Words code = plane(first, layout.low, index, 0);
     if constexpr (layout.high) code |= plane(first + layout.low, layout.high, index, layout.low);
-    if constexpr (layout.codebook) code = look_up(kCodebook, code);
+    if constexpr (layout.codebook != kNone) code = look_up(kCodebooks[layout.codebook], code);
     return code;
   }
 
@@ -46,6 +47,16 @@ struct Strip {
   template <int kLayout>
   INLINE Floats step(uint64_t group, int term) const {
     constexpr Layout layout = kLayouts[kLayout];
+    if constexpr (kLayout == kFP8) return load<Floats>(scales + group * kPanel * 4) * 256.0f;
+    if constexpr (layout.scale == kExponent) {
+      const Words exponent = (Words)load_bytes(scales + group * kPanel) & 255;
+      return (Floats)(exponent << 23) * 0.5f;
+    }
+    if constexpr (layout.scale == kZeroed) {
+      const Words both = load<Words>(scales + group * kPanel * 4);
+      const Floats scale = (Floats)(both & ~255u);
+      return term ? -scale * to_floats((Ints)(both & 255)) : scale;
+    }
     const int64_t span = group / (layout.span / layout.group);
     const Floats scale = from_halves(load<Halves>(scales + (span * layout.terms() + term) * kPanel * 2));
     if constexpr (layout.span == kBlock) return scale;
@@ -68,6 +79,11 @@ INLINE void unpack(const Strip& strip, int64_t begin, int64_t end, const Take& t
     int64_t k = begin & -2;
     for (; k + 1 < end; k += 2) take(k, strip.column<kLayout>(k)), take(k + 1, strip.column<kLayout>(k + 1));
     if (k < end) take(k, strip.column<kLayout>(k));
+  } else if constexpr (kLayout == kFP8) {
+    for (int64_t block = begin / kBlock; block < end / kBlock; ++block) {
+      const Floats step = strip.step<kLayout>(block, 0);
+      for (int64_t k = block * kBlock; k < (block + 1) * kBlock; ++k) take(k, strip.column<kLayout>(k) * step);
+    }
   } else {
     for (int64_t block = begin / kBlock; block < end / kBlock; ++block) {
       UNROLL for (int part = 0; part < kBlock / layout.group; ++part) {
