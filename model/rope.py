@@ -23,7 +23,6 @@ class Yarn:
 class Rope:
     size: int  # values rotated in each head
     base: float
-    interleaved: bool
     original_context: int
     factor: float = 1.0  # divides the positions: for every pair, or for YaRN's slow ones
     yarn: Yarn | None = None

@@ -22,7 +22,7 @@ _MIXTRAL = {
 
 def configure(file: Hyperparameters) -> Config:
     feed_forward = file.mixture(width_key="feed_forward_length") if file.raw("expert_count") else file.feed_forward()
-    return file.config(file.repeated(LayerSpec(file.attention(rope=file.rope(interleaved=True)), feed_forward)))
+    return file.config(file.repeated(LayerSpec(file.attention(interleaved=True), feed_forward)))
 
 
 def translate(model: Translation) -> None:

@@ -23,6 +23,7 @@ class Attention:
     head_size: int
     scale: float
     rope: Rope | None
+    interleaved: bool = False  # queries and keys are stored with each pair of rotated channels side by side
     window: int = 0  # how many positions a query sees; 0 is all
     cap: float = 0.0  # the soft limit of a score; 0 is none
     sinks: bool = False  # each head has a learned score for attending to nothing
@@ -55,8 +56,7 @@ class Attention:
 
     def project(self, step: Step, part: str, x: Hidden, heads: int) -> Heads:
         y = split_heads(step.linear(f"attn_{part}", x, heads * self.head_size), self.head_size)
-        interleaved = part != "v" and self.rope is not None and self.rope.interleaved
-        return step.tap(f"attn.hook_{part}", y, interleaved=interleaved)
+        return step.tap(f"attn.hook_{part}", y, interleaved=self.interleaved and part != "v")
 
     def positioned(self, step: Step, part: str, x: Heads) -> Heads:
         """Queries or keys, normed and rotated."""
@@ -65,4 +65,4 @@ class Attention:
             x = normed.reshape(x.shape)
         if self.rope is None:
             return x
-        return step.ops.rotate(x, step.rotations[self.rope], step.live, interleaved=self.rope.interleaved)
+        return step.ops.rotate(x, step.rotations[self.rope], step.live, interleaved=self.interleaved)

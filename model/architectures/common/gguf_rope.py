@@ -21,7 +21,6 @@ def read_rope(
     tensors: Mapping[str, Tensor],
     head_size: int,
     *,
-    interleaved: bool = False,
     gain: float | None = None,
     truncate: bool = True,
 ) -> Rope:
@@ -52,7 +51,6 @@ def read_rope(
     return Rope(
         size=size,
         base=rope_base(file, "rope.freq_base"),
-        interleaved=interleaved,
         original_context=original,
         factor=factor if kind in ("linear", "yarn") else 1.0,
         yarn=yarn,
@@ -64,7 +62,7 @@ def read_rope(
 
 def sliding_rope(file: Metadata, size: int, base: float = 10000) -> Rope:
     """The rope of sliding layers that have their own. It is never scaled."""
-    return Rope(size, rope_base(file, "rope.freq_base_swa", base), False, file.integer("context_length"))
+    return Rope(size, rope_base(file, "rope.freq_base_swa", base), file.integer("context_length"))
 
 
 def scaling_factor(file: Metadata) -> float:
