@@ -99,5 +99,5 @@ ARCHITECTURE = Architecture(
         "self_attn.sinks": "attn_sinks.weight",
     },
     llama_cpp_reads=("attention.sliding_window", *(f"{name}.bias" for name in _BIASED)),
-    llama_cpp_differs="llama.cpp rounds the ends of YaRN's range, which gpt-oss does not, so its logits differ a little",
+    llama_cpp_differs="llama.cpp rounds the ends of YaRN's range, which gpt-oss does not, so its logits will differ",
 )

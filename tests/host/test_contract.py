@@ -1,4 +1,4 @@
-"""One contract for every architecture. A new folder in tests/data/tiny-models joins it."""
+"""One contract for every architecture. A new tiny model joins it."""
 
 import json
 
@@ -10,13 +10,13 @@ import jitney
 from jitney.decode.loop import decode, prefill
 from jitney.decode.scoring import teacher_force
 from jitney.engine.generation.rows import rows_of
-from jitney.model.architectures import ARCHITECTURES as REGISTERED
+from jitney.model.architectures import ARCHITECTURES
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import State
 from jitney.spec import Draft, Drafter
 from support.backends import needs_native
-from support.data import TINY
-from support.sessions import ARCHITECTURES, ids, session_of, tiny
+from support.data import TINY_MODELS, every_model, tiny_folder
+from support.sessions import ids, session_of, tiny
 
 SETTINGS = {"max_tokens": 24, "temperature": 1.0, "seed": 7, "logprobs": True, "ignore_eos": True}
 
@@ -29,14 +29,14 @@ class Scripted(Drafter):
 
 
 def test_every_architecture_has_a_tiny_model():
-    assert sorted(REGISTERED) == ARCHITECTURES
+    assert {tiny(name).config.architecture for name in TINY_MODELS} == ARCHITECTURES.keys()
 
 
 @needs_native
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", every_model("llama", "gemma3", "qwen35", "qwen3moe"))
 def test_every_way_of_decoding_gives_the_same_bits(architecture):
-    tokens = json.loads((TINY / architecture / "tokens.json").read_text())
-    reference = np.load(TINY / architecture / "logprobs.npy")[np.arange(95), tokens[1:]]
+    tokens = json.loads((tiny_folder(architecture) / "tokens.json").read_text())
+    reference = np.load(tiny_folder(architecture) / "logprobs.npy")[np.arange(95), tokens[1:]]
     np.testing.assert_allclose(session_of(architecture).score(tokens).token_logprobs, reference, atol=1e-4)
 
     # Longer than a prefill chunk.
@@ -61,7 +61,7 @@ def test_every_way_of_decoding_gives_the_same_bits(architecture):
         assert (turn.tokens, turn.token_logprobs) == (cached.tokens, cached.token_logprobs)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", every_model("llama"))
 def test_the_programs_lower_for_accelerators(architecture):
     model = tiny(architecture)
     network, ops = model.network(), XlaOps("fast", accelerator=True)

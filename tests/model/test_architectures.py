@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jitney.model.architectures import ARCHITECTURES
 from jitney.model.loading import load
 from jitney.model.state import State
 from support.backends import BACKENDS, make_ops, needs_native
-from support.data import TINY, shared_file
+from support.data import TINY_MODELS, every_model, shared_file, tiny_folder
 from support.variants import COLUMNS, REFERENCES, VARIANTS, Variant
 
 TOLERANCE = 1e-4
@@ -23,15 +22,15 @@ if jax.__version_info__ < (0, 11):  # XLA's older emitters are quicker still, bu
 
 @cache
 def tiny(name, file="model.gguf", dtype=None):
-    return load(TINY / name / file, dtype=dtype)
+    return load(tiny_folder(name) / file, dtype=dtype)
 
 
 def tokens_of(name):
-    return np.array(json.loads((TINY / name / "tokens.json").read_text()), np.int32)
+    return np.array(json.loads((tiny_folder(name) / "tokens.json").read_text()), np.int32)
 
 
 def reference(name):
-    return np.load(TINY / name / "logprobs.npy")
+    return np.load(tiny_folder(name) / "logprobs.npy")
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -56,12 +55,21 @@ def whole(model, ops, tokens, context=None):
     return feed(model, ops, empty(model.network(), ops), [tokens], len(tokens), context)[0][0]
 
 
-@pytest.mark.parametrize("file", ["hf", "model.gguf"])
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_tiny_models_match_transformers(name, backend, file):
-    found = whole(tiny(name, file), make_ops(backend), tokens_of(name))
-    np.testing.assert_allclose(found, reference(name), rtol=0, atol=TOLERANCE)
+def assert_matches_transformers(name, backend):
+    for file in ("hf", "model.gguf"):
+        found = whole(tiny(name, file), make_ops(backend), tokens_of(name))
+        np.testing.assert_allclose(found, reference(name), rtol=0, atol=TOLERANCE, err_msg=file)
+
+
+@needs_native
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_tiny_models_match_transformers_on_native(name):
+    assert_matches_transformers(name, "native")
+
+
+@pytest.mark.parametrize("name", every_model("llama", "gpt2", "qwen35", "gpt-oss"))
+def test_tiny_models_match_transformers_on_xla(name):
+    assert_matches_transformers(name, "xla")
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -78,10 +86,18 @@ def test_stories260k_continues_as_llama_cpp_does():
 
 
 @needs_native
-@pytest.mark.parametrize(
-    ("name", "precision"), [*((name, "exact") for name in ARCHITECTURES), ("gemma3", "fast"), ("qwen35", "fast")]
-)
-def test_native_bits_do_not_depend_on_how_tokens_are_fed(name, precision):
+@pytest.mark.parametrize("name", every_model("llama", "granite", "deepseek2"))
+def test_exact_bits_do_not_depend_on_how_tokens_are_fed(name):
+    assert_same_bits_however_fed(name, "exact")
+
+
+@needs_native
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_fast_bits_do_not_depend_on_how_tokens_are_fed(name):
+    assert_same_bits_however_fed(name, "fast")
+
+
+def assert_same_bits_however_fed(name, precision):
     model, tokens, ops = tiny(name), tokens_of(name), make_ops("native", precision)
     expected = whole(model, ops, tokens)
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 
-from jitney.model.architectures import ARCHITECTURES
 from jitney.model.errors import JitneyError
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.gguf_writer import write_gguf
@@ -18,14 +18,14 @@ from jitney.model.saving import checkpoint_of
 from jitney.model.text.loading import load_tokenizer
 from jitney.model.weights.packed import Packed
 from jitney.model.weights.unpack import unpack
-from support.data import TINY
+from support.data import TINY, TINY_MODELS, tiny_folder
 from support.tensors import random_tensor, tensor_of
 from support.variants import ABSENT, VARIANTS, Variant
 
 
 def rewritten(folder, name, metadata=None, tensors=None):
     """A tiny model's GGUF file with some metadata and tensors replaced, or `ABSENT`."""
-    original = open_gguf(TINY / name / "model.gguf")
+    original = open_gguf(tiny_folder(name) / "model.gguf")
     kept = {key: value for key, value in (original.metadata | (metadata or {})).items() if value is not ABSENT}
     stored = [replace(t, name=key) for key, t in (original.tensors | (tensors or {})).items() if t is not ABSENT]
     write_gguf(folder / "model.gguf", kept, stored)
@@ -43,19 +43,22 @@ def assert_same_tensors(found, expected, rtol=0):
         np.testing.assert_allclose(found.tensors[name].dense(), tensor.dense(), rtol=rtol, err_msg=name)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", TINY_MODELS)
 def test_a_folder_becomes_what_llama_cpps_converter_wrote(name):
-    found, expected = open_checkpoint(TINY / name / "hf"), open_gguf(TINY / name / "model.gguf")
+    found, expected = (open_checkpoint(tiny_folder(name) / file) for file in ("hf", "model.gguf"))
     assert_same_tensors(found, expected, rtol=1e-6)
-    for key in (key for key in expected.metadata if key.startswith(name) and not key.endswith("vocab_size")):
-        np.testing.assert_array_equal(found.metadata[key], expected.metadata[key], err_msg=key)
+    prefix = expected.metadata["general.architecture"]
+    # Jitney writes YaRN's settings and the pattern of windows only where they are not llama.cpp's defaults.
+    for key in (key for key in expected.metadata if key.startswith(prefix) and not key.endswith("vocab_size")):
+        if key in found.metadata or not re.search(r"yarn_(beta|attn)|window_pattern", key):
+            np.testing.assert_array_equal(found.metadata[key], expected.metadata[key], err_msg=key)
     convertible(found)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", TINY_MODELS)
 def test_saving_undoes_loading(name):
-    model = load(TINY / name / "model.gguf", dtype="float32")
-    assert_same_tensors(checkpoint_of(model, model.weights), open_gguf(model.path))
+    model = load(tiny_folder(name) / "model.gguf", dtype="float32")
+    assert_same_tensors(checkpoint_of(model, model.weights), open_checkpoint(model.path))
 
 
 def test_a_saved_variant_loads_as_itself_with_the_new_weights(tmp_path):
@@ -70,9 +73,9 @@ def test_a_saved_variant_loads_as_itself_with_the_new_weights(tmp_path):
         checkpoint_of(model, load(model.path).weights)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", TINY_MODELS)
 def test_matrices_and_nothing_else_are_kernels(name):
-    packed, dense = (load(TINY / name / "hf", dtype=dtype) for dtype in (None, "float32"))
+    packed, dense = (load(tiny_folder(name) / "hf", dtype=dtype) for dtype in (None, "float32"))
     for path, leaf in jax.tree.leaves_with_path(packed.weights, is_leaf=lambda node: isinstance(node, Packed)):
         assert isinstance(leaf, Packed) == (path[-1].key == "kernel")
     assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(dense.weights))

@@ -7,15 +7,14 @@ import jax
 import numpy as np
 
 import jitney
-from support.data import TINY
+from support.data import tiny_folder
 
-ARCHITECTURES = sorted(folder.name for folder in TINY.iterdir())
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 
 
 @cache
 def tiny(architecture="llama", dtype=None):
-    return jitney.load(TINY / architecture / "model.gguf", dtype=dtype)
+    return jitney.load(tiny_folder(architecture) / "model.gguf", dtype=dtype)
 
 
 def session_of(architecture="llama", **options):
