@@ -11,11 +11,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
-from jitney.model.ops import xla_attention, xla_experts, xla_recurrent, xla_sampling
+from jitney.model.ops import xla_attention, xla_experts, xla_matmul, xla_recurrent, xla_sampling
 from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Place, Truncation
 from jitney.model.state import State
-from jitney.model.weights.packed import Matrix
-from jitney.model.weights.unpack import multiply, unpack_rows
+from jitney.model.weights import slabs
+from jitney.model.weights.packed import Matrix, Packed
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "identity": lambda x: x,
@@ -49,13 +49,18 @@ class XlaOps(Ops):
         return jnp.einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32), precision=lax.Precision.HIGHEST)
 
     def multiply(
-        self, x: Float[Array, "B T ... K"], weight: Matrix, experts: Int[Array, "B T chosen"] | None
+        self, x: Float[Array, "B T ... K"], weight: Matrix, live: Live, experts: Int[Array, "B T chosen"] | None
     ) -> Float[Array, "B T ... N"]:
-        times = partial(multiply, self.product, self.accelerator)
-        return times(x, weight) if experts is None else xla_experts.through_experts(times, x, weight, experts)
+        times = partial(xla_matmul.multiply, self.product, self.accelerator)
+        if experts is None:
+            return times(x, weight)
+        return xla_experts.through_experts(times, self.accelerator, x, weight, experts)
+
+    def lay_out(self, weight: Packed) -> Packed:
+        return slabs.lay_out(weight)
 
     def embed(self, table: Matrix, ids: Int[Array, "B T"], live: Live) -> Float[Array, "B T D"]:
-        return unpack_rows(table, jnp.where(live, ids, 0))
+        return xla_matmul.look_up(table, jnp.where(live, ids, 0))
 
     def linear(
         self,
@@ -69,7 +74,7 @@ class XlaOps(Ops):
         plus: Float[Array, "B T ... N"] | None = None,
         experts: Int[Array, "B T chosen"] | None = None,
     ) -> Float[Array, "B T ... N"]:
-        y = self.multiply(x, weight, experts)
+        y = self.multiply(x, weight, live, experts)
         if bias is not None:
             y = y + (bias if experts is None else jnp.asarray(bias)[experts])
         y = self.activate(y, activation, live)
@@ -125,8 +130,22 @@ class XlaOps(Ops):
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         if keys is not None:
             state = xla_attention.write(state, place, keys, values, live)
+        return self.read(queries * scale, sinks, state, place, live, window, cap, value_size), state
+
+    def read(
+        self,
+        queries: Float[Array, "B T H C"],
+        sinks: Float[Array, "H"] | None,
+        state: State,
+        place: Place,
+        live: Live,
+        window: Int[Array, ""] | int,
+        cap: float,
+        value_size: int,
+    ) -> Float[Array, "B T H Cv"]:
+        """The half of `attend` that follows the write. The queries are already scaled."""
         reader = xla_attention.Reader(self.product, self.accelerator, cap, value_size)
-        return xla_attention.read(reader, queries * scale, sinks, state, place, live, window), state
+        return xla_attention.read(reader, queries, sinks, state, place, live, window)
 
     def cached_keys(self, state: State, place: Place) -> Float[Array, "B S G C"]:
         pages = state.cache.keys[place.name][place.layer, :, state.table_of(place.name)]
@@ -159,7 +178,7 @@ class XlaOps(Ops):
         *,
         activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
-        mixed, state = xla_recurrent.convolve(x, filters, state, ring, live)
+        mixed, state = xla_recurrent.convolve(self.accelerator, x, filters, state, ring, live)
         return self.activate(mixed, activation, live), state
 
     def decay(
@@ -170,7 +189,16 @@ class XlaOps(Ops):
     def delta_rule(
         self, inputs: DeltaInputs, state: State, ring: Place, live: Live
     ) -> tuple[Float[Array, "B T H Cv"], State]:
-        return xla_recurrent.delta_rule(inputs, state, ring, live)
+        return xla_recurrent.delta_rule(self.recur, self.accelerator, inputs, state, ring, live)
+
+    def recur(
+        self, memory: xla_recurrent.Memory, inputs: DeltaInputs, each: bool
+    ) -> tuple[Float[Array, "B T H Cv"], Float[Array, "B kept H Ck Cv"]]:
+        """The delta rule's outputs, and the memory after `each` token or else after the last.
+
+        Every value head has its own scaled query and key, and padding has no decay and no strength.
+        """
+        return xla_recurrent.recur(memory, inputs, each)
 
     def soft_cap(self, logits: Float[Array, "B T V"], live: Live, *, cap: float) -> Float[Array, "B T V"]:
         return cap * jnp.tanh(logits / cap)

@@ -9,16 +9,20 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jitney.model.ops.base import Live, Place
+from jitney.model.ops.xla_matmul import Product, sums_of_products
 from jitney.model.state import PAGE, State
-from jitney.model.weights.unpack import Product
 
 BLOCK_PAGES = 16
-# An accelerator has wider blocks, as far as they keep a head's scores for all the queries to MOST_SCORES.
-WIDE_BLOCK_PAGES = 128
+# A GPU reports to the host after each block, so an accelerator's are wider: up to WIDE_BLOCK_PAGES, as far as they
+# keep all the rows' positions to MOST_POSITIONS and a head's scores to MOST_SCORES.
+WIDE_BLOCK_PAGES = 64
+MOST_POSITIONS = 2**14
 MOST_SCORES = 2**20
+FUSED_QUERIES = 32  # up to this many queries of one key head are summed as the pages are read, without a copy of them
 _MASKED = -1e30  # finite, so that a block in which a query sees nothing yields no NaN
 
-Carry = tuple[Float[Array, "B G R T"], Float[Array, "B G R T"], Float[Array, "B G R T C"]]
+# Q counts the queries of one key head: each of its R query heads, for each of the T tokens.
+Carry = tuple[Float[Array, "Q B G"], Float[Array, "Q B G"], Float[Array, "Q B G Cv"]]
 
 
 class Reader(NamedTuple):
@@ -34,9 +38,13 @@ class _Sight(NamedTuple):
     """Each query sees the positions from `first` through `last`. For padding that is none."""
 
     layer: Int[Array, ""] | int
-    table: Int[Array, "B blocks pages"]
+    table: Int[Array, "B W"]
     first: Int[Array, "B T"]
     last: Int[Array, "B T"]
+
+    def pages(self) -> tuple[Int[Array, "B"], Int[Array, "B"]]:
+        """The first and the last entry of each row's table that a query sees."""
+        return self.first.min(1) // PAGE, jnp.minimum(self.last.max(1) // PAGE, self.table.shape[1] - 1)
 
 
 def write(
@@ -65,73 +73,85 @@ def read(
     live: Live,
     window: Int[Array, ""] | int,
 ) -> Float[Array, "B T H Cv"]:
-    """Visits only the blocks that some query sees, so that the time follows the tokens held and not the table."""
-    table = state.table_of(place.name)
-    width, positions = table.shape[1], state.positions(live.shape[1])
-    wide = min(max(BLOCK_PAGES, MOST_SCORES // (live.size * PAGE)), WIDE_BLOCK_PAGES)
-    step = min(wide if reader.accelerator else BLOCK_PAGES, width)
-    table = jnp.pad(table, ((0, 0), (0, -width % step))).reshape(len(live), -1, step)
+    """Each row starts at the first page that it sees, and the loop ends when the longest row does.
+
+    So the time follows the positions held and not the table. A row that has ended repeats one page, unseen.
+    """
+    table, positions = state.table_of(place.name), state.positions(live.shape[1])
+    room = table.shape[1] * PAGE
     earliest = jnp.where(window > 0, jnp.maximum(positions - window + 1, 0), 0)
-    sight = _Sight(place.layer, table, jnp.where(live, earliest, width * PAGE), jnp.where(live, positions, -1))
+    sight = _Sight(place.layer, table, jnp.where(live, earliest, room), jnp.where(live, positions, -1))
     result = _seen_blocks(reader, queries, sinks, state.cache.keys[place.name], state.cache.values[place.name], sight)
-    return jnp.where((live & (positions >= width * PAGE))[..., None, None], jnp.nan, result)
+    return jnp.where((live & (positions >= room))[..., None, None], jnp.nan, result)
+
+
+def _block_pages(reader: Reader, sight: _Sight) -> int:
+    (rows, tokens), width = sight.first.shape, sight.table.shape[1]
+    wide = min(WIDE_BLOCK_PAGES * PAGE, MOST_POSITIONS // rows, MOST_SCORES // (rows * tokens)) // PAGE
+    return min(max(BLOCK_PAGES, wide) if reader.accelerator else BLOCK_PAGES, width)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _seen_blocks(
     reader: Reader, queries: Array, sinks: Array | None, keys: Array, values: Array, sight: _Sight
 ) -> Array:
-    _, blocks, step = sight.table.shape
-    first, last = sight.first.min() // (step * PAGE), jnp.minimum(sight.last.max() // (step * PAGE), blocks - 1)
-    # A GPU reports to the host at each turn of a loop with traced bounds. One block needs no loop at all.
-    return _attend(reader, (0, 1) if blocks == 1 else (first, last + 1), sight, queries, sinks, keys, values)
+    (first, last), step = sight.pages(), _block_pages(reader, sight)
+    blocks = 1 if step == sight.table.shape[1] else (last - first).max() // step + 1  # one block needs no loop
+    return _attend(reader, blocks, sight, queries, sinks, keys, values)
 
 
 @_seen_blocks.defjvp
 def _every_block(reader: Reader, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
     """`grad` needs a loop of fixed length. The blocks that this adds have no share in the result."""
     *arrays, sight = primals
-    return jax.jvp(partial(_attend, reader, (0, sight.table.shape[1]), sight), tuple(arrays), tuple(tangents[:-1]))
+    blocks = -(-sight.table.shape[1] // _block_pages(reader, sight))
+    return jax.jvp(partial(_attend, reader, blocks, sight), tuple(arrays), tuple(tangents[:-1]))
 
 
 def _attend(
-    reader: Reader,
-    blocks: tuple[Any, Any],
-    sight: _Sight,
-    queries: Array,
-    sinks: Array | None,
-    keys: Array,
-    values: Array,
+    reader: Reader, blocks: Any, sight: _Sight, queries: Array, sinks: Array | None, keys: Array, values: Array
 ) -> Float[Array, "B T H Cv"]:
-    (rows, tokens, _, size), groups, length = queries.shape, keys.shape[1], sight.table.shape[2] * PAGE
-    grouped = queries.reshape(rows, tokens, groups, -1, size)
+    (rows, tokens, heads, size), groups, step = queries.shape, keys.shape[1], _block_pages(reader, sight)
+    grouped = queries.reshape(rows, tokens, groups, -1, size).transpose(3, 1, 0, 2, 4).reshape(-1, rows, groups, size)
+    first, last = (jnp.tile(bound.T, (heads // groups, 1))[..., None, None] for bound in (sight.first, sight.last))
+    (first_page, last_page), fused = sight.pages(), reader.accelerator and len(grouped) <= FUSED_QUERIES
 
     def visit(block: Array, carry: Carry) -> Carry:
-        held = block * length + jnp.arange(length)
-        visible = (held >= sight.first[..., None]) & (held <= sight.last[..., None])
+        start = first_page[:, None] + block * step
+        pages = jnp.take_along_axis(sight.table, jnp.minimum(start + jnp.arange(step), last_page[:, None]), axis=1)
+        held = (start * PAGE + jnp.arange(step * PAGE))[:, None]
 
-        def gather(pool: Array) -> Array:
-            found = jnp.moveaxis(pool[sight.layer, :, sight.table[:, block]], 2, 1).reshape(rows, groups, length, -1)
+        def gather(pool: Array) -> Float[Array, "B G S C"]:
+            found = pool.at[sight.layer, jnp.arange(groups)[:, None], pages[:, None]].get(mode="clip")
             # Stale slots may hold anything, and 0 times NaN is NaN.
-            return jnp.where(visible.any(1)[:, None, :, None], found, 0)
+            used = (held >= sight.first.min(1)[:, None, None]) & (held <= sight.last.max(1)[:, None, None])
+            return jnp.where(used[..., None], found.reshape(rows, groups, step * PAGE, -1), 0)
 
         top, total, mixed = carry
         seen = gather(keys)
-        scores = reader.product("btgrc,bgsc->bgrts", grouped, seen)
+        if fused:
+            scores = jnp.stack(sums_of_products(list(grouped[..., None, :]), seen, axis=3))
+        else:
+            scores = reader.product("qbgc,bgsc->qbgs", grouped, seen)
         scores = reader.cap * jnp.tanh(scores / reader.cap) if reader.cap else scores
-        scores = jnp.where(visible[:, None, None], scores, _MASKED)
+        scores = jnp.where((held >= first) & (held <= last), scores, _MASKED)
         new_top = lax.stop_gradient(jnp.maximum(top, scores.max(-1)))
         shares, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         seen = seen[..., : reader.value_size] if reader.value_size else gather(values)
-        update = reader.product("bgrts,bgsc->bgrtc", shares, seen)
+        if fused:
+            update = jnp.stack(sums_of_products(list(shares[..., None]), seen, axis=2))
+        else:
+            update = reader.product("qbgs,bgsc->qbgc", shares, seen)
         return new_top, total * fade + shares.sum(-1), mixed * fade[..., None] + update
 
-    zeros = jnp.zeros((rows, groups, grouped.shape[3], tokens), jnp.float32)
+    zeros = jnp.zeros(grouped.shape[:3], jnp.float32)
     top, total = zeros + _MASKED, zeros
     if sinks is not None:
-        sunk = zeros + sinks.reshape(groups, -1, 1)
+        sunk = zeros + jnp.repeat(sinks.reshape(groups, -1).T, tokens, axis=0)[:, None]
         top = lax.stop_gradient(jnp.maximum(top, sunk))
         total = jnp.exp(sunk - top)
     start = (top, total, jnp.zeros((*zeros.shape, reader.value_size or values.shape[-1]), jnp.float32))
-    _, total, mixed = lax.fori_loop(*blocks, visit, start)
-    return jnp.moveaxis(mixed / jnp.where(total == 0, 1, total)[..., None], 3, 1).reshape(*queries.shape[:3], -1)
+    with jax.named_scope(f"blocks_of_{step * PAGE}_positions"):
+        _, total, mixed = lax.fori_loop(0, blocks, visit, start)
+    result = (mixed / jnp.where(total == 0, 1, total)[..., None]).reshape(-1, tokens, rows, groups, mixed.shape[-1])
+    return result.transpose(2, 1, 3, 0, 4).reshape(rows, tokens, heads, -1)

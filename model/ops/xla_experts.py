@@ -1,8 +1,9 @@
-"""A mixture of experts' matmul in `jax.numpy`, computing only the chosen experts."""
+"""A mixture of experts' matmul in `jax.numpy`: one grouped product, of only the chosen experts."""
 
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -12,34 +13,40 @@ from jitney.model.weights.packed import Matrix
 
 def through_experts(
     multiply: Callable[[Array, Matrix, Array], Array],
+    accelerator: bool,
     x: Float[Array, "B T ... K"],
     weight: Matrix,
     experts: Int[Array, "B T chosen"],
 ) -> Float[Array, "B T chosen N"]:
-    """Sorts the (token, expert) pairs into tiles of one expert each, and unpacks one expert for each tile."""
+    """Sorts the (token, expert) pairs into tiles of one expert each, and multiplies each tile by its expert.
+
+    A tile is as high as an expert's mean share, so there are at most two tiles an expert however the tokens fall.
+    `lax.ragged_dot` would be shorter, but off a TPU it multiplies every token by every expert.
+    """
     count, pairs = weight.shape[0], math.prod(experts.shape)
-    rows = jnp.broadcast_to(x if x.ndim == 4 else x[:, :, None], (*experts.shape, x.shape[-1])).reshape(pairs, -1)
-    chosen = experts.reshape(pairs)
+    rows, chosen = jnp.asarray(x).reshape(-1, x.shape[-1]), experts.reshape(pairs)
+    sources = jnp.arange(pairs) // (pairs // len(rows))
+
+    def grouped(tiles: Array, owners: Array) -> Array:
+        def one(tile: tuple[Array, Array]) -> Array:
+            return multiply(tile[0], weight, tile[1])
+
+        # A CPU takes the tiles in turn, so that one expert at a time is unpacked.
+        return jax.vmap(one)((tiles, owners)) if accelerator else lax.map(one, (tiles, owners))
+
     height = pairs // count
-    if height <= 1:
-        # As in decoding. Every pair is a tile, so there is nothing to sort, and no branch for a GPU to wait on.
-        return lax.map(lambda pair: multiply(pair[0], weight, pair[1]), (rows, chosen)).reshape(*experts.shape, -1)
-    tiles = pairs // height + count
+    if height <= 2:  # as in decoding, where sorting would not leave fewer tiles than pairs
+        return grouped(rows[sources], chosen).reshape(*experts.shape, -1)
+    places, owners = _tiling(chosen, count, height)
+    sources = jnp.zeros(len(owners) * height, jnp.int32).at[places].set(sources, unique_indices=True)
+    products = grouped(rows[sources.reshape(-1, height)], owners)
+    return products.reshape(len(sources), -1)[places].reshape(*experts.shape, -1)
 
-    members = chosen[:, None] == jnp.arange(count)
-    tiles_of = -(-members.sum(0) // height)
-    ends = jnp.cumsum(tiles_of)
-    rank = jnp.take_along_axis(jnp.cumsum(members, axis=0), chosen[:, None], axis=1)[:, 0] - 1
-    places = (ends - tiles_of)[chosen] * height + rank
-    tiled = jnp.zeros((tiles * height, rows.shape[1]), rows.dtype).at[places].set(rows).reshape(tiles, height, -1)
-    owners = (jnp.arange(tiles)[:, None] >= ends).sum(1)
 
-    def run(tile: tuple[Array, Array]) -> Array:
-        inputs, owner = tile
-        return lax.cond(
-            owner < count,
-            lambda: multiply(inputs, weight, owner),
-            lambda: jnp.zeros((height, weight.shape[-2]), jnp.float32),
-        )
-
-    return lax.map(run, (tiled, owners)).reshape(tiles * height, -1)[places].reshape(*experts.shape, -1)
+def _tiling(chosen: Int[Array, "pairs"], count: int, height: int) -> tuple[Int[Array, "pairs"], Int[Array, "tiles"]]:
+    """Each pair's place among the tiles' rows, and each tile's expert."""
+    experts, tiles = jnp.arange(count), jnp.arange((len(chosen) + count * (height - 1)) // height)
+    members = chosen[:, None] == experts
+    ranks = jnp.cumsum(members, axis=0)
+    firsts = jnp.where(experts < experts[:, None], -(-ranks[-1] // height), 0).sum(1)
+    return jnp.where(members, firsts * height + ranks - 1, 0).sum(1), (tiles[:, None] >= firsts[1:]).sum(1)

@@ -61,10 +61,10 @@ class MeshOps(XlaOps):
         return self._by_rows(look_up, (jnp.where(live, ids, 0), P(DATA)), (table, table.specs()), P(DATA))
 
     def multiply(
-        self, x: Float[Array, "B T ... K"], weight: Any, experts: Int[Array, "B T chosen"] | None
+        self, x: Float[Array, "B T ... K"], weight: Any, live: Live, experts: Int[Array, "B T chosen"] | None
     ) -> Float[Array, "B T ... N"]:
         def local(inputs: tuple[Array, Array | None], weight: Divided) -> Array:
-            y = XlaOps.multiply(self, inputs[0], weight.piece(self.mesh.shape[MODEL]), inputs[1])
+            y = XlaOps.multiply(self, inputs[0], weight.piece(self.mesh.shape[MODEL]), live, inputs[1])
             return lax.psum(y, MODEL) if weight.cut == "columns" else y
 
         def spec(axes: int, divided: bool) -> P:
@@ -120,7 +120,7 @@ class MeshOps(XlaOps):
         activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
         def local(x: Array, filters: Array, state: State, layer: Array, live: Live) -> tuple[Array, State]:
-            return xla_recurrent.convolve(x, filters, state, Place(ring.name, layer), live)
+            return xla_recurrent.convolve(self.accelerator, x, filters, state, Place(ring.name, layer), live)
 
         specs = self._state_specs(state)
         convolve = self._on_each(local, (P(), P(), specs, P(), P()), (P(), specs))
@@ -131,7 +131,7 @@ class MeshOps(XlaOps):
         self, inputs: DeltaInputs, state: State, ring: Place, live: Live
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         def local(inputs: DeltaInputs, state: State, layer: Array, live: Live) -> tuple[Array, State]:
-            return xla_recurrent.delta_rule(inputs, state, Place(ring.name, layer), live)
+            return XlaOps.delta_rule(self, inputs, state, Place(ring.name, layer), live)
 
         specs = self._state_specs(state)
         heads = P(None, None, specs.cache.recurrent[ring.name][3])

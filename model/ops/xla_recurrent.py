@@ -1,5 +1,6 @@
 """The recurrent operations in `jax.numpy`. They are float32 at either precision, since their errors would add up."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -17,17 +18,24 @@ Memory = Float[Array, "B H Ck Cv"]
 
 
 def convolve(
-    x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Place, live: Live
+    accelerator: bool, x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Place, live: Live
 ) -> tuple[Float[Array, "B T C"], State]:
     (rows, tokens, _), taps = x.shape, filters.shape[1]
-    joined = jnp.concatenate([_recall(state, ring), x], axis=1)
+    joined = jnp.concatenate([_recall(accelerator, state, ring), x], axis=1)
     mixed = sum(joined[:, tap : tap + tokens] * filters[:, tap] for tap in range(taps))
     counts = _kept_counts(state, ring, live)
     recent = joined[jnp.arange(rows)[:, None, None], counts[..., None] + jnp.arange(taps - 1)]
     return jnp.asarray(mixed), _remember(state, ring, counts, recent)
 
 
-def delta_rule(given: DeltaInputs, state: State, ring: Place, live: Live) -> tuple[Float[Array, "B T H Cv"], State]:
+def delta_rule(
+    recur: Callable[[Memory, DeltaInputs, bool], tuple[Array, Array]],
+    accelerator: bool,
+    given: DeltaInputs,
+    state: State,
+    ring: Place,
+    live: Live,
+) -> tuple[Float[Array, "B T H Cv"], State]:
     queries, keys, values, decay, strength = given
 
     def unit(x: Array) -> Array:
@@ -35,17 +43,22 @@ def delta_rule(given: DeltaInputs, state: State, ring: Place, live: Live) -> tup
         return jnp.tile(scaled, (1, 1, values.shape[2] // x.shape[2], 1))
 
     # With no decay and no strength, padding leaves the memory as it is.
-    gates = (jnp.where(live[..., None], gate, 0)[..., None] for gate in (decay, strength))
-    inputs = (unit(queries) * queries.shape[-1] ** -0.5, unit(keys), values, *gates)
-    memory, tokens = _recall(state, ring), live.shape[1]
-    if _keeps_each(state, ring, live) or tokens == 1:
-        _, stacks = lax.scan(_token, memory, tuple(x.swapaxes(0, 1) for x in inputs))
-        read, memories = (stack.swapaxes(0, 1) for stack in stacks)
-    else:
-        memory, chunks = lax.scan(_chunk, memory, tuple(map(_in_chunks, inputs)))
-        read = chunks.transpose(1, 0, 3, 2, 4).reshape(len(values), -1, *values.shape[2:])[:, :tokens]
-        memories = memory[:, None]
+    gates = (jnp.where(live[..., None], gate, 0) for gate in (decay, strength))
+    inputs = DeltaInputs(unit(queries) * queries.shape[-1] ** -0.5, unit(keys), values, *gates)
+    read, memories = recur(_recall(accelerator, state, ring), inputs, _keeps_each(state, ring, live))
     return read, _remember(state, ring, _kept_counts(state, ring, live), memories)
+
+
+def recur(
+    memory: Memory, given: DeltaInputs, each: bool
+) -> tuple[Float[Array, "B T H Cv"], Float[Array, "B kept H Ck Cv"]]:
+    inputs = (*given[:3], given.decay[..., None], given.strength[..., None])
+    rows, tokens, *head = given.values.shape
+    if each or tokens == 1:
+        _, (read, memories) = lax.scan(_token, memory, tuple(x.swapaxes(0, 1) for x in inputs))
+        return read.swapaxes(0, 1), memories.swapaxes(0, 1)
+    memory, chunks = _by_chunks(memory, *map(_in_chunks, inputs))
+    return chunks.transpose(1, 0, 3, 2, 4).reshape(rows, -1, *head)[:, :tokens], memory[:, None]
 
 
 def _token(memory: Memory, inputs: tuple[Array, ...]) -> tuple[Memory, tuple[Float[Array, "B H Cv"], Memory]]:
@@ -62,20 +75,32 @@ def _in_chunks(x: Float[Array, "B T H C"]) -> Float[Array, "chunks B H CHUNK C"]
     return padded.reshape(len(x), -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
 
-def _chunk(memory: Memory, inputs: tuple[Array, ...]) -> tuple[Memory, Float[Array, "B H CHUNK Cv"]]:
-    """A chunk's corrections depend on one another through a triangular system (Yang et al. 2024)."""
-    queries, keys, values, decay, strength = inputs
-    order = jnp.arange(keys.shape[2])
+def _by_chunks(
+    memory: Memory, queries: Array, keys: Array, values: Array, decay: Array, strength: Array
+) -> tuple[Memory, Float[Array, "chunks B H CHUNK Cv"]]:
+    """A chunk's corrections depend on one another through a triangular system (Yang et al. 2024).
+
+    They are linear in the memory that the chunk starts from, so all the systems are solved at once, and only two
+    products a chunk are left to do in order.
+    """
+    order = jnp.arange(keys.shape[-2])
     # Each gap's decay is summed on its own: a difference of two large running sums would lose the small gaps.
-    gaps = jnp.cumsum(jnp.where(order[:, None] > order, decay, 0), axis=2)
-    between, since_start = jnp.tril(jnp.exp(gaps)), jnp.exp(jnp.cumsum(decay, axis=2))
-    overlaps = strength * between * _einsum("bhik,bhjk->bhij", keys, keys)
-    errors = strength * (values - since_start * _einsum("bhik,bhkv->bhiv", keys, memory))
-    corrections = lax.linalg.triangular_solve(overlaps, errors, left_side=True, lower=True, unit_diagonal=True)
-    within = _einsum("bhij,bhjv->bhiv", between * _einsum("bhik,bhjk->bhij", queries, keys), corrections)
-    read = since_start * _einsum("bhik,bhkv->bhiv", queries, memory) + within
-    written = _einsum("bhjk,bhjv->bhkv", keys * between[:, :, -1, :, None], corrections)
-    return since_start[:, :, -1:] * memory + written, read
+    gaps = jnp.cumsum(jnp.where(order[:, None] > order, decay, 0), axis=-2)
+    between, since_start = jnp.tril(jnp.exp(gaps)), jnp.exp(jnp.cumsum(decay, axis=-2))
+    overlaps = strength * between * _einsum("...ik,...jk->...ij", keys, keys)
+    targets = strength * jnp.concatenate([since_start * keys, values], axis=-1)
+    solved = lax.linalg.triangular_solve(overlaps, targets, left_side=True, lower=True, unit_diagonal=True)
+    recalling, fresh = jnp.split(solved, [keys.shape[-1]], axis=-1)
+
+    def step(memory: Memory, chunk: tuple[Array, ...]) -> tuple[Memory, tuple[Memory, Array]]:
+        recalling, fresh, faded_keys, fade = chunk
+        corrections = fresh - _einsum("bhik,bhkv->bhiv", recalling, memory)
+        return fade * memory + _einsum("bhjk,bhjv->bhkv", faded_keys, corrections), (memory, corrections)
+
+    chunks = recalling, fresh, keys * between[..., -1, :, None], since_start[..., -1:, :]
+    memory, (starts, corrections) = lax.scan(step, memory, chunks)
+    within = _einsum("...ij,...jv->...iv", between * _einsum("...ik,...jk->...ij", queries, keys), corrections)
+    return memory, since_start * _einsum("...ik,...kv->...iv", queries, starts) + within
 
 
 def _keeps_each(state: State, ring: Place, live: Live) -> bool:
@@ -89,14 +114,17 @@ def _kept_counts(state: State, ring: Place, live: Live) -> Int[Array, "B kept"]:
     return live.sum(1, keepdims=True)
 
 
-def _recall(state: State, ring: Place) -> Float[Array, "B ..."]:
+def _recall(accelerator: bool, state: State, ring: Place) -> Float[Array, "B ..."]:
     array = state.cache.recurrent[ring.name]
     fresh = state.lengths.reshape(-1, *[1] * (array.ndim - 3)) == 0
 
     def read() -> Array:
         return jnp.where(fresh, 0, array.at[ring.layer, state.slots, state.lengths % array.shape[2]].get(mode="clip"))
 
-    # The branch makes XLA finish this read before the write. Fused into its users, it costs a copy of the whole array.
+    # This read must end before the write. Fused into its users, it would cost a copy of the whole array.
+    if accelerator:
+        return lax.optimization_barrier(read())
+    # A CPU's compiler fuses across a barrier, but not across a branch.
     return lax.cond(fresh.all(), lambda: jnp.zeros((len(fresh), *array.shape[3:]), array.dtype), read)
 
 

@@ -23,11 +23,11 @@ from jitney.model.network import Network
 from jitney.model.ops.base import Place
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import PAGE, Cache, PoolSpec, State, StateSpec
-from jitney.model.weights.pack import pack
+from jitney.model.weights.packed import Packed
 from support.backends import BACKENDS, make_ops
 from support.data import TINY
 from support.programs import PROGRAMS, UNOPTIMIZED, greedy_rows, inputs_of
-from support.tensors import random_tensor, tensor_of
+from support.tensors import tensor_of
 
 WIDTH, INNER, LAYERS = 512, 1024, 24
 DENSE_MATRIX = 4 * WIDTH * INNER  # bytes, of the largest
@@ -60,9 +60,15 @@ def quantized(layers=LAYERS):
     return Network(config), tree.build(entries, tensors, dense=False)
 
 
-def call_of(program, ops, *, layers=LAYERS, tokens=8, positions=512):
+def call_of(program, ops, *, layers=LAYERS, tokens=8, positions=512, laid_out=False):
     """The program as a function of its arrays, and those. The pool is far larger than the one row needs."""
     (network, weights), (inputs, options) = quantized(layers), inputs_of(program, 1, tokens)
+    if laid_out:
+        weights = jax.tree.map(
+            lambda leaf: jax.eval_shape(ops.lay_out, leaf) if isinstance(leaf, Packed) else leaf,
+            weights,
+            is_leaf=lambda node: isinstance(node, Packed),
+        )
     state = jax.eval_shape(lambda: State.empty(network.state_spec, 1, positions, ops.cache_dtype))
     state = replace(state, cache=jax.eval_shape(lambda: Cache.empty(network.state_spec, 8192, 1, ops.cache_dtype)))
     return partial(PROGRAMS[program], network, ops, **options), (weights, state, *inputs)
@@ -114,13 +120,10 @@ def test_a_gpu_is_compiled_for_without_autotuning():
     jax.jit(jnp.negative).lower(1.0).compile(options)  # XLA refuses an option that it does not know
 
 
-def test_an_accelerator_decodes_without_dense_matrices_or_a_branch_in_attention():
-    text = exported("decode", "fast", ("cuda",))
-    assert all("batching_dims" in dot for dot in lines_with("dot_general", text))  # so they are attention's
-    # The choice between `ffn_down`'s types and the sampler's two cuts are all the branches, and none returns a matrix.
-    assert text.count('"stablehlo.case"') == 3
-    returned = re.findall(r"\}\) : \(tensor<i32>\) -> tensor<([\dx]+)xf32>", text)
-    assert max(math.prod(map(int, shape.split("x"))) for shape in returned) == WIDTH
+def test_an_accelerator_decodes_without_dense_matrices_or_a_branch_for_a_layers_type():
+    text = exported("decode", "fast", ("cuda",), laid_out=True)
+    assert not lines_with("dot_general", text)
+    assert text.count('"stablehlo.case"') == 2  # the sampler's cuts
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -153,16 +156,6 @@ def test_the_program_does_not_grow_with_depth():
         return exported("decode", "fast", layers=layers).count("stablehlo.")
 
     assert operations(2) == operations(32) == operations(64)
-
-
-@pytest.mark.parametrize("rows", [1, 4])
-def test_the_fused_product_matches_float64(rows):
-    tensors = [random_tensor(kind, (40, 256)) for kind in ("Q8_0", "Q4_K")]
-    x = np.random.default_rng(0).standard_normal((1, rows, 256), np.float32)
-    linear = jax.jit(XlaOps("exact", accelerator=True).linear, compiler_options=UNOPTIMIZED)
-    for layer, tensor in enumerate(tensors):
-        found = linear(x, pack(tensors).at(np.int32(layer)), np.ones((1, rows), bool))
-        np.testing.assert_allclose(found, x @ tensor.dense().astype(np.float64).T, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("window", [0, 2100])

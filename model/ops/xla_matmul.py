@@ -1,0 +1,71 @@
+"""Products with weights in `jax.numpy`, in the forms that an accelerator's compiler runs without copying them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jitney.model.weights import slabs
+from jitney.model.weights.packed import Matrix, Packed
+from jitney.model.weights.unpack import Expert, unpack, unpack_rows
+
+# Up to this many rows, summing products as the weights are decoded is quicker than writing the matrix out for a dot.
+FUSED_ROWS = 8
+
+Product = Callable[[str, Array, Array], Array]  # an einsum
+
+
+def multiply(
+    product: Product, accelerator: bool, x: Float[Array, "... K"], weight: Matrix, expert: Expert = None
+) -> Float[Array, "... N"]:
+    """`x` times the transpose of the matrix that `weight` points at, or of one of its experts."""
+    part = _slabs(weight)
+    if part is None:
+        return product("...k,nk->...n", x, unpack(weight, expert))
+    index = [_layer(weight)] if expert is None else [_layer(weight), expert]
+    rows, columns = weight.shape[-2:]
+    matrix = slabs.values(jax.tree.map(lambda stack: _taken(stack, index), part))[:rows, :columns]
+    # The vendor's library reads plain floats where they lie, and only a single row is better off without it.
+    most = 1 if part.coding is None and expert is None else FUSED_ROWS
+    if accelerator and math.prod(x.shape[:-1]) <= most:
+        sums = sums_of_products(list(x.reshape(-1, columns)), matrix, axis=1)
+        return jnp.stack(sums).reshape(*x.shape[:-1], rows)
+    return product("...k,nk->...n", x, matrix)
+
+
+def look_up(table: Matrix, ids: Int[Array, "*shape"]) -> Float[Array, "*shape K"]:
+    part = _slabs(table)
+    if part is None:
+        return unpack_rows(table, ids)
+    return slabs.values(jax.tree.map(lambda stack: jnp.asarray(stack)[_layer(table), ids], part))[
+        ..., : table.shape[-1]
+    ]
+
+
+def sums_of_products(factors: Sequence[Array], shared: Array, axis: int) -> Sequence[Array]:
+    """Each `(factor * shared).sum(axis)`, in one reduction.
+
+    That is one kernel, which reads `shared` once and takes in whatever gathers or decodes it. A dot needs it in memory.
+    """
+    products = tuple(factor * shared for factor in factors)
+    zeros = (jnp.float32(0),) * len(products)
+    return lax.reduce(products, zeros, lambda left, right: tuple(map(jnp.add, left, right)), (axis,))
+
+
+def _slabs(weight: Matrix) -> slabs.Slabs | None:
+    part = weight.parts[0] if isinstance(weight, Packed) else None
+    return part if isinstance(part, slabs.Slabs) else None
+
+
+def _layer(weight: Matrix) -> Int[Array, ""] | int:
+    return weight.layer if isinstance(weight, Packed) and weight.layer is not None else 0
+
+
+def _taken(stack: Array, index: Sequence[Int[Array, ""] | int]) -> Array:
+    """`stack[*index]` without the test for a negative index, behind which XLA cannot see a loop's counter."""
+    starts = [jnp.asarray(at, jnp.int32) for at in (*index, 0, 0)]
+    sizes = (*[1] * len(index), *stack.shape[-2:])
+    return lax.dynamic_slice(stack, starts, sizes, allow_negative_indices=False).reshape(stack.shape[-2:])
