@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import ClassVar
 
 import jax
@@ -48,6 +48,14 @@ class XlaOps(Ops):
             return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
         return jnp.einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32), precision=lax.Precision.HIGHEST)
 
+    def total(self, x: Float[Array, "... C"], squared: bool = False) -> Float[Array, "... 1"]:
+        """The sum of the values, or of their squares. Every sum along a token's own values is taken here."""
+        return (jnp.square(x) if squared else x).sum(-1, keepdims=True)
+
+    def rounded(self, x: Float[Array, "..."]) -> Array:
+        """Marks a product that a sum may follow. A shape-invariant subclass keeps the two from being fused."""
+        return x
+
     def multiply(
         self, x: Float[Array, "B T ... K"], weight: Matrix, live: Live, experts: Int[Array, "B T chosen"] | None
     ) -> Float[Array, "B T ... N"]:
@@ -78,11 +86,11 @@ class XlaOps(Ops):
         if bias is not None:
             y = y + (bias if experts is None else jnp.asarray(bias)[experts])
         y = self.activate(y, activation, live)
-        y = y if times is None else y * times
-        return y if plus is None else y + plus
+        y = y if times is None else self.rounded(y * times)
+        return y if plus is None else y + self.rounded(plus)
 
     def activate(self, x: Float[Array, "B T ... N"], activation: Activation, live: Live) -> Float[Array, "B T ... N"]:
-        return ACTIVATIONS[activation](x)
+        return self.rounded(ACTIVATIONS[activation](self.rounded(x)))
 
     def norm(
         self,
@@ -94,15 +102,18 @@ class XlaOps(Ops):
         bias: Float[Array, "C"] | None = None,
         centre: bool = False,
     ) -> Float[Array, "B T ... C"]:
-        x = x - x.mean(-1, keepdims=True) if centre else x
-        y = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * weight
+        def mean(x: Array, squared: bool = False) -> Array:
+            return self.rounded(self.total(x, squared) / x.shape[-1])
+
+        x = self.rounded(x) - mean(x) if centre else self.rounded(x)
+        y = self.rounded(self.rounded(x * lax.rsqrt(mean(x, squared=True) + epsilon)) * weight)
         return y if bias is None else y + bias
 
     def rotation(
         self, positions: Int[Array, "B T"], frequencies: Float[Array, "R"], live: Live, *, gain: float = 1.0
     ) -> Float[Array, "B T 2 R"]:
         angles = positions.astype(jnp.float32)[..., None] * frequencies
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2) * gain
+        return self.rounded(jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2) * gain)
 
     def rotate(
         self, x: Float[Array, "B T H C"], rotation: Float[Array, "B T 2 R"], live: Live, *, interleaved: bool
@@ -110,7 +121,8 @@ class XlaOps(Ops):
         cos, sin, pairs = rotation[:, :, None, 0], rotation[:, :, None, 1], rotation.shape[-1]
         head, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
         a, b = (head[..., 0::2], head[..., 1::2]) if interleaved else (head[..., :pairs], head[..., pairs:])
-        turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
+        a_cos, a_sin, b_cos, b_sin = (self.rounded(half * part) for half in (a, b) for part in (cos, sin))
+        turned = jnp.stack([a_cos - b_sin, b_cos + a_sin], axis=-1 if interleaved else -2)
         return jnp.concatenate([turned.reshape(head.shape), rest], axis=-1)
 
     def attend(
@@ -130,7 +142,7 @@ class XlaOps(Ops):
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         if keys is not None:
             state = xla_attention.write(state, place, keys, values, live)
-        return self.read(queries * scale, sinks, state, place, live, window, cap, value_size), state
+        return self.read(self.rounded(queries * scale), sinks, state, place, live, window, cap, value_size), state
 
     def read(
         self,
@@ -154,10 +166,11 @@ class XlaOps(Ops):
     def route(
         self, scores: Float[Array, "B T E"], live: Live, *, chosen: int, normalize: bool
     ) -> tuple[Int[Array, "B T chosen"], Float[Array, "B T chosen"]]:
-        best, experts = lax.top_k(scores, chosen)
+        _, experts = lax.top_k(scores, chosen)
         # A NaN may sort last, so it is carried over from the sum.
-        total = jax.nn.logsumexp(scores, -1, keepdims=True)
-        return experts, jax.nn.softmax(best - total) if normalize else jnp.exp(best - total)
+        masses = jnp.exp(self._below_best(scores))
+        shares = jnp.take_along_axis(masses, experts, axis=-1) / self.total(masses)
+        return experts, self.rounded(shares / self.total(shares) if normalize else shares)
 
     def mix(
         self,
@@ -166,7 +179,7 @@ class XlaOps(Ops):
         plus: Float[Array, "B T D"],
         live: Live,
     ) -> Float[Array, "B T D"]:
-        return (outputs * shares[..., None]).sum(2) + plus
+        return reduce(jnp.add, jnp.unstack(self.rounded(outputs * shares[..., None]), axis=2)) + self.rounded(plus)
 
     def convolve(
         self,
@@ -178,18 +191,18 @@ class XlaOps(Ops):
         *,
         activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
-        mixed, state = xla_recurrent.convolve(self.accelerator, x, filters, state, ring, live)
+        mixed, state = xla_recurrent.convolve(self.rounded, self.accelerator, x, filters, state, ring, live)
         return self.activate(mixed, activation, live), state
 
     def decay(
         self, x: Float[Array, "B T H"], bias: Float[Array, "H"], rate: Float[Array, "H"], live: Live
     ) -> Float[Array, "B T H"]:
-        return rate * jax.nn.softplus(x + bias)
+        return self.rounded(rate * jax.nn.softplus(x + bias))
 
     def delta_rule(
         self, inputs: DeltaInputs, state: State, ring: Place, live: Live
     ) -> tuple[Float[Array, "B T H Cv"], State]:
-        return xla_recurrent.delta_rule(self.recur, self.accelerator, inputs, state, ring, live)
+        return xla_recurrent.delta_rule(self.recur, self.total, self.accelerator, inputs, state, ring, live)
 
     def recur(
         self, memory: xla_recurrent.Memory, inputs: DeltaInputs, each: bool
@@ -201,10 +214,15 @@ class XlaOps(Ops):
         return xla_recurrent.recur(memory, inputs, each)
 
     def soft_cap(self, logits: Float[Array, "B T V"], live: Live, *, cap: float) -> Float[Array, "B T V"]:
-        return cap * jnp.tanh(logits / cap)
+        return self.rounded(cap * jnp.tanh(logits / cap))
 
     def log_softmax(self, logits: Float[Array, "B T V"], live: Live) -> tuple[Float[Array, "B T V"], Int[Array, "B T"]]:
-        return jax.nn.log_softmax(logits), jnp.argmax(logits, axis=-1).astype(jnp.int32)
+        shifted = self._below_best(logits)
+        logprobs = shifted - self.rounded(jnp.log(self.total(jnp.exp(shifted))))
+        return logprobs, jnp.argmax(logits, axis=-1).astype(jnp.int32)
+
+    def _below_best(self, x: Float[Array, "... C"]) -> Float[Array, "... C"]:
+        return self.rounded(x) - lax.stop_gradient(x.max(-1, keepdims=True))
 
     def penalize(
         self,
@@ -218,7 +236,7 @@ class XlaOps(Ops):
         return jax.vmap(xla_sampling.penalize)(logits, history, lengths, penalty, last_n)
 
     def truncate(self, logits: Float[Array, "B T V"], settings: Truncation, live: Live) -> Float[Array, "B T V"]:
-        return xla_sampling.truncate(logits, settings)
+        return xla_sampling.truncate(self.total, self.rounded(logits), settings)
 
     def excess(self, first: Float[Array, "B T V"], second: Float[Array, "B T V"], live: Live) -> Float[Array, "B T V"]:
         return jnp.where(first <= second, -jnp.inf, first + jnp.log(-jnp.expm1(second - first)))

@@ -37,13 +37,13 @@ def through_experts(
     height = pairs // count
     if height <= 2:  # as in decoding, where sorting would not leave fewer tiles than pairs
         return grouped(rows[sources], chosen).reshape(*experts.shape, -1)
-    places, owners = _tiling(chosen, count, height)
+    places, owners = tiling(chosen, count, height)
     sources = jnp.zeros(len(owners) * height, jnp.int32).at[places].set(sources, unique_indices=True)
     products = grouped(rows[sources.reshape(-1, height)], owners)
     return products.reshape(len(sources), -1)[places].reshape(*experts.shape, -1)
 
 
-def _tiling(chosen: Int[Array, "pairs"], count: int, height: int) -> tuple[Int[Array, "pairs"], Int[Array, "tiles"]]:
+def tiling(chosen: Int[Array, "pairs"], count: int, height: int) -> tuple[Int[Array, "pairs"], Int[Array, "tiles"]]:
     """Each pair's place among the tiles' rows, and each tile's expert."""
     experts, tiles = jnp.arange(count), jnp.arange((len(chosen) + count * (height - 1)) // height)
     members = chosen[:, None] == experts

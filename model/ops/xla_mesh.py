@@ -120,7 +120,9 @@ class MeshOps(XlaOps):
         activation: Activation = "silu",
     ) -> tuple[Float[Array, "B T C"], State]:
         def local(x: Array, filters: Array, state: State, layer: Array, live: Live) -> tuple[Array, State]:
-            return xla_recurrent.convolve(self.accelerator, x, filters, state, Place(ring.name, layer), live)
+            return xla_recurrent.convolve(
+                self.rounded, self.accelerator, x, filters, state, Place(ring.name, layer), live
+            )
 
         specs = self._state_specs(state)
         convolve = self._on_each(local, (P(), P(), specs, P(), P()), (P(), specs))

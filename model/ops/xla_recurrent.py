@@ -18,11 +18,17 @@ Memory = Float[Array, "B H Ck Cv"]
 
 
 def convolve(
-    accelerator: bool, x: Float[Array, "B T C"], filters: Float[Array, "C taps"], state: State, ring: Place, live: Live
+    rounded: Callable[[Array], Array],
+    accelerator: bool,
+    x: Float[Array, "B T C"],
+    filters: Float[Array, "C taps"],
+    state: State,
+    ring: Place,
+    live: Live,
 ) -> tuple[Float[Array, "B T C"], State]:
     (rows, tokens, _), taps = x.shape, filters.shape[1]
     joined = jnp.concatenate([_recall(accelerator, state, ring), x], axis=1)
-    mixed = sum(joined[:, tap : tap + tokens] * filters[:, tap] for tap in range(taps))
+    mixed = sum(rounded(joined[:, tap : tap + tokens] * filters[:, tap]) for tap in range(taps))
     counts = _kept_counts(state, ring, live)
     recent = joined[jnp.arange(rows)[:, None, None], counts[..., None] + jnp.arange(taps - 1)]
     return jnp.asarray(mixed), _remember(state, ring, counts, recent)
@@ -30,6 +36,7 @@ def convolve(
 
 def delta_rule(
     recur: Callable[[Memory, DeltaInputs, bool], tuple[Array, Array]],
+    total: Callable[..., Array],
     accelerator: bool,
     given: DeltaInputs,
     state: State,
@@ -39,7 +46,7 @@ def delta_rule(
     queries, keys, values, decay, strength = given
 
     def unit(x: Array) -> Array:
-        scaled = x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
+        scaled = x * lax.rsqrt(total(x, squared=True) + 1e-6)
         return jnp.tile(scaled, (1, 1, values.shape[2] // x.shape[2], 1))
 
     # With no decay and no strength, padding leaves the memory as it is.

@@ -1,5 +1,7 @@
 """The sampler's operations in `jax.numpy`. None of them sorts the vocabulary."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,6 +9,8 @@ from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, Int, UInt32
 
 from jitney.model.ops.base import Truncation
+
+Total = Callable[[Array], Array]  # the sum along the last axis, which is kept
 
 
 def penalize(
@@ -22,7 +26,7 @@ def penalize(
     return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def truncate(logits: Float[Array, "B T V"], settings: Truncation) -> Float[Array, "B T V"]:
+def truncate(total: Total, logits: Float[Array, "B T V"], settings: Truncation) -> Float[Array, "B T V"]:
     temperature, top_k, top_p, min_p = (jnp.asarray(x)[:, None, None] for x in jax.tree.leaves(settings))
     greedy = (temperature == 0) | (top_k == 1)
     top = logits.max(-1, keepdims=True)
@@ -31,27 +35,27 @@ def truncate(logits: Float[Array, "B T V"], settings: Truncation) -> Float[Array
 
     def cut(depth: Array, active: Array, weights: Array, enough: Array) -> Array:
         limit = lax.cond(
-            (active & ~greedy).any(), lambda: _depth_holding(depth, weights, enough), lambda: jnp.zeros_like(top)
+            (active & ~greedy).any(), lambda: _depth_holding(total, depth, weights, enough), lambda: jnp.zeros_like(top)
         )
         return jnp.where(active & (depth > limit), jnp.inf, depth)
 
     depth = cut(depth, top_k > 0, jnp.ones_like(depth), top_k)
     mass = jnp.exp(-depth)
-    depth = cut(depth, top_p < 1, mass, top_p * mass.sum(-1, keepdims=True))
+    depth = cut(depth, top_p < 1, mass, top_p * total(mass))
     depth = jnp.where(jnp.exp(-depth) < min_p, jnp.inf, depth)
     best = jnp.arange(logits.shape[-1]) == jnp.argmax(logits, axis=-1, keepdims=True)
     depth = jnp.where(greedy & ~best, jnp.inf, depth)
-    logprobs = -depth - jnp.log(jnp.exp(-depth).sum(-1, keepdims=True))
+    logprobs = -depth - jnp.log(total(jnp.exp(-depth)))
     return jnp.where(jnp.isfinite(top), logprobs, jnp.nan)
 
 
-def _depth_holding(depth: Float[Array, "B T V"], weights: Float[Array, "B T V"], enough: Array) -> Array:
+def _depth_holding(total: Total, depth: Float[Array, "B T V"], weights: Float[Array, "B T V"], enough: Array) -> Array:
     """The least depth down to which the weights sum to `enough`, found bit by bit: depths order as their bits do."""
     keys = lax.bitcast_convert_type(depth, jnp.int32)
 
     def settle(index: Array, found: Array) -> Array:
         trial = found | (jnp.int32(1 << 30) >> index).astype(jnp.int32)
-        return jnp.where(jnp.where(keys < trial, weights, 0).sum(-1, keepdims=True) < enough, trial, found)
+        return jnp.where(total(jnp.where(keys < trial, weights, 0)) < enough, trial, found)
 
     found = lax.fori_loop(0, 31, settle, jnp.zeros((*depth.shape[:-1], 1), jnp.int32))
     return lax.bitcast_convert_type(jnp.minimum(found, keys.max(-1, keepdims=True)), jnp.float32)
