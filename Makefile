@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-TYPED := build/typed
+LINKED := build/linked
 SANITIZED := build/sanitized
 
-.PHONY: setup test test-exhaustive demo lint sanitize
+.PHONY: setup test test-exhaustive demo lint docs linked sanitize
 
 setup: $(INSTALLED)
 
@@ -33,10 +33,15 @@ sanitize: setup
 		ASAN_OPTIONS=detect_leaks=0 JITNEY_LIBRARY=$(SANITIZED)/libjitney_kernels.so \
 		$(BIN)/pytest -n 2 tests/model/ops -k "not xla"
 
-# mypy does not follow the mapping of folders to subpackages, so it reads links laid out like the wheel.
-lint: setup
+# mypy and the API reference do not follow the mapping of folders to subpackages, so they read links laid out like the wheel.
+linked:
+	rm -rf $(LINKED)/jitney && mkdir -p $(LINKED)/jitney
+	ln -s "$(CURDIR)"/src/jitney/* "$(CURDIR)"/model "$(CURDIR)"/decode "$(CURDIR)"/spec $(LINKED)/jitney
+
+docs: setup linked
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
+
+lint: setup linked
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(TYPED)/jitney && mkdir -p $(TYPED)/jitney
-	ln -s "$(CURDIR)"/src/jitney/* "$(CURDIR)"/model "$(CURDIR)"/decode "$(CURDIR)"/spec $(TYPED)/jitney
-	cd $(TYPED) && "$(CURDIR)"/$(BIN)/mypy --config-file "$(CURDIR)"/pyproject.toml -p jitney
+	cd $(LINKED) && "$(CURDIR)"/$(BIN)/mypy --config-file "$(CURDIR)"/pyproject.toml -p jitney

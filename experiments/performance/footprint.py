@@ -24,8 +24,8 @@ def start_and_memory(folder: Path, rounds: int) -> str:
         ours = partial(_first_output, _generate(folder / "smollm2-360m-q8_0.gguf", 1), JAX_COMPILATION_CACHE_DIR=cache)
         times = alternate(rounds + 1, ours, partial(_first_output, [sys.executable, "-c", IMPORTS]))
     found = [
-        compared("smollm2-360m-q8_0", "first run", times[:1, 0], np.median(times[:, 1:], axis=0), "at most 10"),
-        compared("smollm2-360m-q8_0", "later runs", *times[1:].T, "at most 3"),
+        compared("smollm2-360m-q8_0", "first run", times[:1, 0], np.median(times[:, 1:], axis=0)),
+        compared("smollm2-360m-q8_0", "later runs", *times[1:].T),
     ]
     rows = []
     for path in files_in(folder):
@@ -33,8 +33,8 @@ def start_and_memory(folder: Path, rounds: int) -> str:
             int(subprocess.check_output([sys.executable, "-c", PEAK, *_generate(path, 16)])),
             path.stat().st_size,
         )
-        rows.append((path.stem, *(f"{value / 1e9:.2f}" for value in (size, peak, 1.3 * size + 0.8e9))))
-    header = ("Model", "File, GB", "Peak with KV, GB", "Goal before KV, GB")
+        rows.append((path.stem, *(f"{value / 1e9:.2f}" for value in (size, peak))))
+    header = ("Model", "File, GB", "Peak with KV, GB")
     return ratio_table(found, "First token, s", "Importing JAX and Flax, s") + "\n\n" + table(header, rows)
 
 

@@ -29,8 +29,8 @@ def costs(folder: Path, rounds: int) -> str:
     streaming = partial(ours.decode, on_token=lambda _: None)
     greedy, top_k, top_p, streamed = alternate(8 * rounds, ours.decode, *sampled, streaming).T
     found = [
-        compared(name, "top-k 40 against greedy", top_k, greedy, "0.95"),
-        compared(name, "top-p 0.95 against greedy", top_p, greedy, "0.95"),
+        compared(name, "top-k 40 against greedy", top_k, greedy),
+        compared(name, "top-p 0.95 against greedy", top_p, greedy),
         compared(name, "streaming against greedy", streamed, greedy),
         compared(name, "one core taken against none", *alternate(rounds, partial(_crowded, ours), ours.decode).T),
     ]
@@ -43,12 +43,11 @@ def costs(folder: Path, rounds: int) -> str:
 
     ours.session.generate_many(prompts, max_tokens=1)
     rates = alternate(rounds, partial(many, 8), partial(many, 1))
-    found.append(compared(name, "8 prompts together against one at a time", *rates.T, "3"))
+    found.append(compared(name, "8 prompts together against one at a time", *rates.T))
     for path in files_in(folder, "*-q*.gguf"):
         name, forward = path.stem, partial(_forwards, jitney.load(path))
         rates = alternate(5 * rounds, partial(forward, 1), partial(forward, 5))
-        target = "at most 1.4" if "q8_0" in name else "at most 1.7"
-        found.append(compared(name, "forwards of 1 token against forwards of 5", *rates.T, target))
+        found.append(compared(name, "forwards of 1 token against forwards of 5", *rates.T))
     used = time.process_time()
     time.sleep(1)
     idle = f"Idle for a second, the process used {(time.process_time() - used) * 1e3:.0f} ms of processor time."

@@ -18,14 +18,14 @@ def llama_cpp(folder: Path, rounds: int, plot: Path) -> str:
         name, model = path.stem, jitney.load(path)
         ours, theirs = Ours(model), LlamaCpp(model.path)
         *decode, memory = alternate(4 * rounds, ours.decode, theirs.decode, ceilings.memory_rate).T
-        found.append(compared(name, "decode", *decode, "1.1"))
+        found.append(compared(name, "decode", *decode))
         arithmetic = ceilings.arithmetic_of(model, "fast")
         *prefill, peak = alternate(
             rounds, ours.prefill, theirs.prefill, partial(ceilings.arithmetic_rate, arithmetic)
         ).T
-        found.append(compared(name, "512-token prefill", *prefill, "2.5" if "q8_0" in name else "1.8"))
+        found.append(compared(name, "512-token prefill", *prefill))
         deep = alternate(rounds, partial(ours.decode, DEPTH), partial(theirs.decode, DEPTH))
-        found.append(compared(name, "decode after 2,048 tokens", *deep.T, "1.0"))
+        found.append(compared(name, "decode after 2,048 tokens", *deep.T))
         moved = decode[0] * ceilings.bytes_per_step(model)
         multiplied = prefill[0] * ceilings.products_per_token(model, scoring=False)
         shares.append((name, _share(moved, memory), f"{_share(multiplied, peak)}, {arithmetic}"))
@@ -56,17 +56,17 @@ def perplexity(folder: Path, rounds: int) -> str:
         window = torch.tensor([ids[:length]])
         return rate(length, lambda: peer(window, labels=window).loss.item())
 
-    for precision, dtype, target in (("fast", "bfloat16", "1.5"), ("exact", "float32", "1.8")):
+    for precision, dtype in (("fast", "bfloat16"), ("exact", "float32")):
         peer = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
         loss(peer, 16)
         arithmetic = ceilings.arithmetic_of(model, precision)
         ceiling = partial(ceilings.arithmetic_rate, arithmetic)
         *rates, peak = alternate(2 * rounds, warm(model, precision), partial(loss, peer), ceiling).T
-        found.append(compared("smollm2-360m", f"`{precision}` against transformers {dtype}", *rates, target))
+        found.append(compared("smollm2-360m", f"`{precision}` against transformers {dtype}", *rates))
         shares.append((f"`{precision}`, {arithmetic}", *(_share(speeds * products, peak) for speeds in rates)))
     quantized = folder / "smollm2-360m-q8_0.gguf"
     rates = alternate(rounds, warm(jitney.load(quantized), "exact"), LlamaCpp(quantized).prefill)
-    found.append(compared(quantized.stem, "`exact` against llama.cpp's prefill", *rates.T, "1.0"))
+    found.append(compared(quantized.stem, "`exact` against llama.cpp's prefill", *rates.T))
     header = ("G multiply-adds/s against the peak", "Jitney", "transformers")
     return ratio_table(found, "Jitney, tokens/s", "Peer, tokens/s") + "\n\n" + table(header, shares)
 

@@ -16,7 +16,6 @@ class Comparison:
     ours: float
     theirs: float
     ratio: float  # the median of the rounds' own ratios
-    target: str
 
 
 def files_in(folder: Path, pattern: str = "*.gguf") -> list[Path]:
@@ -43,8 +42,8 @@ def alternate(rounds: int, *contenders: Callable[[], float]) -> np.ndarray:
     return np.array([[run(contender) for contender in contenders] for _ in range(rounds)])
 
 
-def compared(subject: str, measure: str, ours: np.ndarray, theirs: np.ndarray, target: str = "") -> Comparison:
-    found = Comparison(subject, measure, *(statistics.median(x) for x in (ours, theirs, ours / theirs)), target)
+def compared(subject: str, measure: str, ours: np.ndarray, theirs: np.ndarray) -> Comparison:
+    found = Comparison(subject, measure, *(statistics.median(x) for x in (ours, theirs, ours / theirs)))
     print(f"{subject}, {measure}: {found.ours:.2f} / {found.theirs:.2f} = {found.ratio:.2f}", flush=True)
     return found
 
@@ -54,5 +53,5 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def ratio_table(found: Sequence[Comparison], ours: str, theirs: str) -> str:
-    rows = [(c.subject, c.measure, f"{c.ours:.1f}", f"{c.theirs:.1f}", f"**{c.ratio:.2f}**", c.target) for c in found]
-    return table(("Model", "Measure", ours, theirs, "Ratio", "Goal"), rows)
+    rows = [(c.subject, c.measure, f"{c.ours:.1f}", f"{c.theirs:.1f}", f"**{c.ratio:.2f}**") for c in found]
+    return table(("Model", "Measure", ours, theirs, "Ratio"), rows)

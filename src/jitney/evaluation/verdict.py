@@ -56,6 +56,8 @@ def judge(saved: Saved, again: Any, tolerance: float | None) -> Reproduction:
     if is_old:  # what a later format added is no difference
         recorded = dict(receipts.flattened(saved.receipt, _INCIDENTAL))
         found = [difference for difference in found if difference.name in recorded]
+    # NumPy takes the divergence from the logits in float64, with an `exp` whose last bit depends on the processor.
+    found = [d for d in found if not (d.name.endswith("kl_mean") and _gap(d.recorded, d.found) < 1e-14)]
     same_numbers = not any(_within(difference, "numbers") for difference in found)
     stated, now = _figures(saved.result, saved.receipt), _figures(fresh, receipt)
     gaps = {
