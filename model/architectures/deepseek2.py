@@ -12,8 +12,9 @@ from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import OWN, read_rope, scaling_factor
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
 from jitney.model.architectures.common.hyperparameters import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_WIDTH, Hyperparameters
-from jitney.model.architectures.common.translation import Translation, rearranged, transposed
+from jitney.model.architectures.common.translation import Translation, transposed
 from jitney.model.config import Config, Hidden, LayerSpec
+from jitney.model.files.views import rearranged
 from jitney.model.layers.latent_attention import LatentAttention
 from jitney.model.layers.mixture import Mixture, Routing
 from jitney.model.layers.step import Step

@@ -10,10 +10,11 @@ from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
-from jitney.model.architectures.common.translation import Translation, rearranged, transposed
+from jitney.model.architectures.common.translation import Translation, transposed
 from jitney.model.config import Config, LayerSpec
 from jitney.model.errors import JitneyError
-from jitney.model.files.checkpoint import FLOAT_TYPES, Tensor
+from jitney.model.files.checkpoint import Tensor
+from jitney.model.files.views import rearranged
 from jitney.model.layers.mixture import Mixture
 from jitney.model.layers.step import Step
 from jitney.model.ops.fusion import Pending, Value
@@ -71,7 +72,7 @@ def translate(model: Translation) -> None:
         OWN + key: hf.number(key) for key, usual in _GATE.items() if hf.number(key, usual) != np.float32(usual)
     }
     # Float experts are stored as [in, out]; MXFP4 ones already have a row for each output.
-    model.change(r"_exps\.weight", lambda experts: transposed(experts) if experts.type in FLOAT_TYPES else experts)
+    model.change(r"_exps\.weight", lambda experts: experts if experts.quantized else transposed(experts))
     for name in [name for name in model.tensors if ".ffn_gate_up_exps." in name]:
         both = model.tensors.pop(name)
         for first, part in enumerate(("gate", "up")):

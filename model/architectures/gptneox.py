@@ -7,8 +7,9 @@ from jitney.model.architectures.common import hf_config
 from jitney.model.architectures.common.architecture import QKV, Architecture
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
-from jitney.model.architectures.common.translation import Translation, rearranged
+from jitney.model.architectures.common.translation import Translation
 from jitney.model.config import Config, LayerSpec
+from jitney.model.files.views import rearranged
 from jitney.model.metadata import Metadata
 
 
