@@ -3,8 +3,8 @@
 Every layer of a weight has the same layout, so reading one needs no branch. Every array ends in an axis of the N
 output rows and one along the K columns, so a mesh divides either by slicing.
 
-Floats are a plain `[N, K]` matrix. Integers are cut into blocks of 256 columns, the last padded with zeros, and a block
-into 16 slabs of 16 consecutive columns. For each row and block there are two runs of 32-bit words:
+Floats are a plain `[N, K]` matrix. Quantized weights are cut into blocks of 256 columns, the last padded with zeros,
+and a block into 16 slabs of 16 consecutive columns. For each row and block there are two runs of 32-bit words:
 
 - `codes` has `bits / 2` vectors of 16 words. Word `i` of a vector holds column `i` of several slabs, the first in the
   lowest bits, so one shift and one mask take a whole slab out of a vector. A 6-bit code is a plane of its low four bits
@@ -13,7 +13,7 @@ into 16 slabs of 16 consecutive columns. For each row and block there are two ru
   `[terms, 256 / group]` follow, four to a word. Zeros fill it to a multiple of 16 bytes, which a GPU's copies need.
 
 A weight is `level * step[0] + step[1]`, where `step = scale * subscale` and `step[1]` is absent without a minimum. The
-level is `code - zero`, or `codebook[code]`. The values are exactly those of the file.
+level is `code - zero`, `codebook[code]`, or the code read as an E4M3 float. The values are exactly those of the file.
 """
 
 import math
@@ -39,7 +39,7 @@ _FLOATS = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 
 @dataclass(frozen=True)
 class Coding:
-    """An integer layout."""
+    """A quantized layout."""
 
     bits: int  # 2, 4, 6 or 8
     zero: int
@@ -47,6 +47,7 @@ class Coding:
     group: int  # columns that share a step
     span: int  # columns that share a scale
     terms: int  # 2 with a minimum, and otherwise 1
+    floating: bool = False
 
     @property
     def planes(self) -> tuple[int, ...]:
@@ -70,6 +71,8 @@ class Coding:
 
     def levels(self, codes: Int32[Array, "..."]) -> Float[Array, "..."]:
         """Made of shifts and selections alone, so that it runs inside any kernel and fuses with what reads it."""
+        if self.floating:
+            return unpack.from_e4m3(codes)
         zero = self.zero
         if self.codebook:
             quads = (np.array(self.codebook) + 128).astype(np.uint8).view("<i4").tolist()
@@ -119,17 +122,17 @@ def values(slabs: Slabs) -> Float[Array, "*leading N K"]:
 
 def common_layout(layouts: Sequence[Layout]) -> Coding | DTypeLike:
     """The smallest coding, or else float type, that holds every value of all the `layouts`."""
-    if not all(layout.planes for layout in layouts):
+    if not all(layout.planes for layout in layouts) or len({layout.floating for layout in layouts}) > 1:
         return _FLOATS[layouts[0].name] if len(set(layouts)) == 1 else jnp.float32
     group, terms = min(layout.group for layout in layouts), max(layout.terms for layout in layouts)
     two_levels = all(layout.group < layout.span for layout in layouts)
     span = min(layout.span for layout in layouts) if two_levels else group
     levels = {_levels(layout) for layout in layouts}
     if len(levels) == 1 and layouts[0].codebook:
-        return Coding(4, 0, levels.pop(), group, span, terms)
+        return Coding(4, 0, levels.pop(), group, span, terms, layouts[0].floating)
     lowest, highest = min(map(min, levels)), max(map(max, levels))
     bits = 2 * math.ceil((highest - lowest).bit_length() / 2)
-    return Coding(bits, -lowest, (), group, span, terms)
+    return Coding(bits, -lowest, (), group, span, terms, layouts[0].floating)
 
 
 def lay_out(weight: Packed, tile: tuple[int, int] = (1, 1), target: Coding | DTypeLike | None = None) -> Packed:

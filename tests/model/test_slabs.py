@@ -11,7 +11,16 @@ from jitney.model.weights.pack import pack
 from jitney.model.weights.slabs import common_layout, lay_out, values
 from support.tensors import random_tensor
 
-MIXTURES = ["Q4_K Q6_K Q4_K", "IQ4_XS Q5_K", "Q6_K Q8_0 Q4_1", "Q2_K Q3_K", "IQ4_NL IQ4_XS", "F16 Q4_0", "BF16 F16"]
+MIXTURES = [
+    "Q4_K Q6_K Q4_K",
+    "IQ4_XS Q5_K",
+    "Q6_K Q8_0 Q4_1",
+    "Q2_K Q3_K",
+    "IQ4_NL IQ4_XS",
+    "F16 Q4_0",
+    "BF16 F16",
+    "FP8 Q8_0",
+]
 QUICK = ["BF16", "Q8_0", "IQ4_NL", "Q4_K Q6_K Q4_K"]
 
 

@@ -1,0 +1,117 @@
+"""What the kernels of both platforms are given, and the arithmetic that they share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from jitney.model.weights.slabs import BLOCK_COLUMNS, SLAB, Coding
+
+WEIGHT_TILE = (128, BLOCK_COLUMNS)  # a matrix is padded to a multiple of this
+QUERIES = 64  # in a tile of attention
+MASKED = -1e30  # finite, so that a block in which a query sees nothing yields no NaN
+
+
+@dataclass(frozen=True)
+class Mode:
+    exact: bool  # whether products are float32. If not, their operands are rounded to bfloat16
+    interpret: bool
+
+
+class Sight(NamedTuple):
+    """Each query sees the positions from `first` through `last`, and so a tile those from `start` through `end`.
+
+    Padding sees nothing, and a tile of nothing else has a `start` of 0 and an `end` of -1.
+    """
+
+    layer: Int[Array, "1"]
+    table: Int[Array, "B W"]  # each row has the same number of consecutive tiles
+    start: Int[Array, "tiles"]
+    end: Int[Array, "tiles"]
+    first: Int[Array, "tiles QUERIES"]
+    last: Int[Array, "tiles QUERIES"]
+
+
+class Partials(NamedTuple):
+    """For each split of the positions: the top score, the sum of `exp(score - top)`, and the values weighed by that."""
+
+    top: Float[Array, "splits tiles G queries 1"]
+    total: Float[Array, "splits tiles G queries 1"]
+    mixed: Float[Array, "splits tiles G queries Cv"]
+
+
+class DeltaSteps(NamedTuple):
+    """The delta rule's inputs for N heads. `fade` and `strength` are the same in every channel."""
+
+    queries: Float[Array, "N T Ck"]
+    keys: Float[Array, "N T Ck"]
+    values: Float[Array, "N T Cv"]
+    fade: Float[Array, "N T Cv"]
+    strength: Float[Array, "N T Cv"]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def padded(x: Shaped[Array, "..."], *multiples: int, value: int = 0) -> Array:
+    """`x` with its last axes padded to these multiples."""
+    ends = [(0, -size % multiple) for size, multiple in zip(x.shape[-len(multiples) :], multiples, strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(ends)) + ends, constant_values=value)
+
+
+def rounded(x: Float[Array, "..."]) -> Array:
+    """`x`, behind a selection that no compiler removes.
+
+    XLA fuses a product with a following sum into one multiply-add, which rounds once, at some shapes and not at others.
+    A product that has passed through here is rounded by itself at every shape.
+    """
+    return jnp.where(x == x, x, jnp.nan)
+
+
+def slab_reader(
+    coding: Coding, vector: Callable[[int], Array], word: Callable[[int], Array], spread: Callable[[Array], Array]
+) -> Callable[[int], Array]:
+    """A function that gives the float32 values of each slab of one block, as `weights/slabs.py` lays it out.
+
+    `vector` loads 16 words of codes for each of the tile's rows, and `word` one word of steps. `spread` repeats a
+    value for each row along a slab.
+    """
+    vector, word = cache(vector), cache(word)
+
+    def step(slab: int, term: int) -> Array:
+        column = term * BLOCK_COLUMNS + slab * SLAB
+        scale = lax.bitcast_convert_type(word(column // coding.span), jnp.float32)
+        if coding.subscale_words:
+            index, byte = divmod(column // coding.group, 4)
+            scale *= (word(coding.scale_words + index) << (24 - 8 * byte) >> 24).astype(jnp.float32)
+        return spread(scale)
+
+    def plane(slab: int, below: int, bits: int) -> Array:
+        index, shift = divmod(slab * bits, 32)
+        return vector(below // 2 + index) >> shift & ((1 << bits) - 1)
+
+    def values(slab: int) -> Array:
+        low, *high = coding.planes
+        codes = plane(slab, 0, low) | plane(slab, low, *high) << low if high else plane(slab, 0, low)
+        scaled = coding.levels(codes) * step(slab, 0)
+        return scaled + step(slab, 1) if coding.terms == 2 else scaled
+
+    return values
+
+
+def softmax_step(
+    scores: Array, visible: Array, top: Array, total: Array, cap: float, spread: Callable[[Array], Array]
+) -> tuple[Array, Array, Array, Array]:
+    """One block of an online softmax (Milakov and Gimelshein 2018): the shares, the old sums' fade, `top` and `total`.
+
+    For a query that sees none of the block the fade is 1 and the shares are 0, so the block changes no bit.
+    """
+    scores = jnp.where(visible, cap * jnp.tanh(scores / cap) if cap else scores, MASKED)
+    new_top = jnp.maximum(top, scores.max(1, keepdims=top.ndim == 2))
+    shares, fade = jnp.where(visible, jnp.exp(scores - spread(new_top)), 0.0), jnp.exp(top - new_top)
+    return shares, fade, new_top, total * fade + shares.sum(1, keepdims=top.ndim == 2)
