@@ -9,7 +9,7 @@ from jitney.model.architectures.common.translation import Translation, plus_one
 from jitney.model.config import Config, LayerSpec
 
 PERIOD, DEPTH_OF_27B = 6, 62
-_DEFAULTS = gemma.DEFAULTS | {"rope_local_base_freq": 1e4, "rope_theta": 1e6}
+_DEFAULTS = gemma.DEFAULTS | {"rope_local_base_freq": 1e4, "rope_theta": 1e6, "vocab_size": 262208}
 _OLLAMA_KEYS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
 _EPSILON = "attention.layer_norm_rms_epsilon"
 

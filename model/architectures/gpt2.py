@@ -39,7 +39,7 @@ def translate(model: Translation) -> None:
 ARCHITECTURE = Architecture(
     name="gpt2",
     configure=configure,
-    model_types={"gpt2": {"tie_word_embeddings": True}},
+    model_types={"gpt2": {"tie_word_embeddings": True, "vocab_size": 50257}},
     translate=translate,
     renames={
         "wte": "token_embd",

@@ -10,12 +10,13 @@ import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from jitney.model.convertible import convertible
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.files.locate import locate
 from jitney.model.files.tensor_types import FLOAT_TYPES, stored_dtype
-from jitney.model.loading import convertible, open_checkpoint
+from jitney.model.loading import open_checkpoint
 from jitney.model.text.export import gguf_vocabulary
 
 FILE_TYPES = {

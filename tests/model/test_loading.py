@@ -10,10 +10,11 @@ import numpy as np
 import psutil
 import pytest
 
+from jitney.model.convertible import convertible
 from jitney.model.errors import JitneyError
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.gguf_writer import write_gguf
-from jitney.model.loading import convertible, load, open_checkpoint, read_config
+from jitney.model.loading import load, open_checkpoint, read_config
 from jitney.model.saving import checkpoint_of
 from jitney.model.text.loading import load_tokenizer
 from jitney.model.weights.packed import Packed

@@ -25,7 +25,8 @@ def rope_settings(hf: Metadata, own: dict | None = None) -> Metadata:
 def layer_ropes(hf: Metadata, sliding_base: object) -> tuple[Metadata, float]:
     """The rope of the global layers, and the base of the sliding ones, whose rope is never scaled."""
     ropes = Metadata(hf.section("rope_parameters"), hf.source)
-    ropes.only("rope_type", None)
+    if "rope_type" in ropes:  # releases of transformers disagree on which layers that would be for
+        raise hf.refusal("rope_parameters", "but must have one entry for full_attention and one for sliding_attention")
     sliding = rope_settings(hf, {"rope_theta": sliding_base} | ropes.section("sliding_attention"))
     sliding.only("rope_type", "default")
     sliding.only("partial_rotary_factor", 1)

@@ -15,18 +15,20 @@ from jitney.model.errors import JitneyError
 if TYPE_CHECKING:
     from jitney.model.config import Config
     from jitney.model.files.checkpoint import Checkpoint
+    from jitney.model.footprint import Footprint
 
 
 def inspect(
     model: options.ModelName,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor too.")] = False,
     tokenizer: options.TokenizerPath = None,
+    context: options.Context = None,
     json: options.Json = False,
 ) -> None:
-    """Describe a model and its tokenizer. No weights are read."""
+    """Describe a model: whether it would load, and the memory it needs. A config.json is enough."""
     from jitney.model.files.locate import locate
 
-    found = _describe(locate(model), tokenizer)
+    found = _describe(locate(model), tokenizer, context)
     if not tensors:
         del found["tensors"]
     if json:
@@ -35,32 +37,39 @@ def inspect(
         _print(found)
 
 
-def _describe(path: Path, tokenizer: str | None) -> dict[str, Any]:
+def _describe(path: Path, tokenizer: str | None, context: int | None) -> dict[str, Any]:
     """A model that Jitney cannot run is described as far as it can be, and `problems` says why."""
-    from jitney.model.files.gguf_file import open_gguf
-    from jitney.model.files.hf_folder import open_folder
-    from jitney.model.loading import read_config
+    from jitney.model import footprint
     from jitney.model.text.loading import tokenizer_for
 
-    checkpoint = open_folder(path) if path.is_dir() else open_gguf(path)
-    problems, config, text = [], None, None
-    try:
-        config = _settings(read_config(path))
-    except JitneyError as error:
-        problems.append(str(error))
-    try:
-        found = tokenizer_for(path, None if path.is_dir() else checkpoint.metadata, tokenizer)
-        names = ("size", "bos_id", "eos_id", "adds_bos", "digest", "chat_template")
-        text = {name: getattr(found, name) for name in names} | {"stop_ids": sorted(found.stop_ids)}
-    except JitneyError as error:
-        problems.append(str(error))
-    declared = checkpoint.metadata.get("model_type" if path.is_dir() else "general.architecture")
+    checkpoint = footprint.open_without_reading(path)
+    is_folder, whole = checkpoint.files[0].suffix == ".json", not footprint.is_configuration_alone(checkpoint)
+    problems, config, memory, text = [], None, None, None
     types = _types(checkpoint)
+    parameters = sum(kind["parameters"] for kind in types.values())
+    try:
+        needs = footprint.footprint(checkpoint)
+    except JitneyError as error:
+        problems.append(str(error))
+    else:
+        config, parameters = _settings(needs.config), parameters or needs.parameters
+        memory = _memory(needs, context)
+    try:
+        if whole or tokenizer:
+            found = tokenizer_for(path, None if is_folder else checkpoint.metadata, tokenizer)
+            names = ("size", "bos_id", "eos_id", "adds_bos", "digest", "chat_template")
+            text = {name: getattr(found, name) for name in names} | {"stop_ids": sorted(found.stop_ids)}
+    except JitneyError as error:
+        problems.append(str(error))
+    declared = checkpoint.metadata.get("model_type" if is_folder else "general.architecture")
     return {
         "path": path,
         "architecture": config["architecture"] if config else declared,
-        "parameters": sum(kind["parameters"] for kind in types.values()),
+        "parameters": parameters,
         "bytes": sum(file.stat().st_size for file in checkpoint.files),
+        "loads": not problems,
+        "from_configuration_alone": not whole,
+        "memory": memory,
         "config": config,
         "types": types,
         "tensors": [
@@ -70,6 +79,14 @@ def _describe(path: Path, tokenizer: str | None) -> dict[str, Any]:
         "tokenizer": text,
         "problems": problems,
     }
+
+
+def _memory(needs: "Footprint", context: int | None) -> dict[str, int]:
+    most = needs.config.context_length
+    if context is not None and context > most:
+        raise JitneyError(f"--context is {context:,}, but the model's context is {most:,}")
+    fast, exact = (needs.state_bytes(context or most, size) for size in (2, 4))
+    return {"weights": needs.weight_bytes, "context": context or most, "cache_fast": fast, "cache_exact": exact}
 
 
 def _settings(config: "Config") -> dict[str, Any]:
@@ -97,14 +114,22 @@ def _print(found: dict[str, Any]) -> None:
     template = text.pop("chat_template", None)
     facts = {name: found[name] for name in ("path", "architecture", "parameters", "bytes")}
     output.print_table(_facts(facts | (found["config"] or {}) | {"tokenizer": text}))
-    output.write("\n")
-    types = [(name, *(f"{count:,}" for count in counts.values())) for name, counts in found["types"].items()]
-    output.print_table(types, ("type", "tensors", "parameters", "bytes"), right=(1, 2, 3))
+    if types := [(name, *(f"{count:,}" for count in counts.values())) for name, counts in found["types"].items()]:
+        output.write("\n")
+        output.print_table(types, ("type", "tensors", "parameters", "bytes"), right=(1, 2, 3))
     if "tensors" in found:
         output.write("\n")
         rows = [(t["name"], t["type"], " x ".join(map(str, t["shape"])), f"{t['bytes']:,}") for t in found["tensors"]]
         output.print_table(rows, ("tensor", "type", "shape", "bytes"), right=(3,))
-    output.write(f"\nchat template:\n{template}\n" if template else "\nno chat template\n")
+    if found["tokenizer"]:
+        output.write(f"\nchat template:\n{template}\n" if template else "\nno chat template\n")
+    if memory := found["memory"]:
+        weights, fast, exact = (f"{memory[key] / 1e9:,.3f} GB" for key in ("weights", "cache_fast", "cache_exact"))
+        output.write(f"\nThe weights take about {weights}. The cache of one sequence of {memory['context']:,} tokens ")
+        output.write(f"takes {fast} in fast precision and {exact} in exact.\n")
+    if found["loads"]:
+        alone = ", as far as its configuration shows" if found["from_configuration_alone"] else ""
+        output.write(f"\nJitney can run this model{alone}.\n")
     for problem in found["problems"]:
         output.write(f"\nJitney cannot run this model: {problem}\n")
 

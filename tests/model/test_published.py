@@ -1,0 +1,70 @@
+"""The configurations of published checkpoints, without their weights. tests/data/configs/make.py lists the tensors."""
+
+import json
+import math
+
+import pytest
+from gguf import GGMLQuantizationType
+
+from jitney.model.conventions import translated, updated
+from jitney.model.files.checkpoint import Checkpoint, Tensor
+from jitney.model.plan import plan_of
+from support.cli import jitney
+from support.data import TINY, shared_file
+
+PUBLISHED = [
+    *("DeepSeek-V2-Lite", "DeepSeek-V3", "LFM2.5-1.2B-Instruct", "Ministral-3-3B", "Mixtral-8x7B-v0.1", "Olmo-3-7B"),
+    *("Qwen3.5-35B-A3B", "gemma-2-9b", "gemma-4-26B-A4B", "gemma-4-E2B", "gpt-oss-20b", "pythia-70m"),
+]
+
+
+def inspected(path, *flags):
+    return jitney("inspect", path, "--json", *flags).json
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_module_declares_the_tensors_that_transformers_builds(name):
+    folder = shared_file(f"configs/{name}")
+    config, shapes = (json.loads((folder / file).read_text()) for file in ("config.json", "tensors.json"))
+    tensors = {key: Tensor(key, tuple(shape), GGMLQuantizationType.BF16, None) for key, shape in shapes.items()}
+    plan = plan_of(updated(translated(Checkpoint(config, tensors, ()), name)))  # refuses any that is missing or left
+    assert not plan.notices
+    text = sum(math.prod(shape) for key, shape in shapes.items() if "text_config" not in config or is_text(key))
+    assert sum(math.prod(entry.shape) * len(entry.tensor_names) for entry in plan.entries) == text
+
+    found = inspected(folder)
+    assert found["loads"] and found["from_configuration_alone"]
+    # A configuration alone does not show the biases.
+    assert found["parameters"] == text - sum(
+        math.prod(e.shape) * len(e.tensor_names) for e in plan.entries if e.optional
+    )
+
+
+def is_text(name):
+    return "language_model" in name or name == "lm_head.weight"
+
+
+def test_inspect_gives_the_memory_of_published_checkpoints():
+    # The weights' files have 13.76 GB. Half of the 24 layers keep only a window of 128 positions and one page.
+    memory = inspected(shared_file("configs/gpt-oss-20b/config.json"), "--context", 4096)["memory"]
+    assert memory["weights"] == pytest.approx(13.76e9, rel=0.01)
+    assert (memory["cache_fast"], memory["cache_exact"]) == (12 * (4096 + 144) * 1024 * 2, 12 * (4096 + 144) * 1024 * 4)
+    # Latent attention keeps 512 + 64 values for each position and layer.
+    assert inspected(shared_file("configs/DeepSeek-V3"))["memory"]["cache_fast"] == 163840 * 61 * 576 * 2
+
+
+def test_inspect_needs_no_weights_to_tell_what_loading_would(tmp_path):
+    folder = TINY / "qwen35" / "hf"
+    config = json.loads((folder / "config.json").read_text())
+    alone, whole = inspected(folder / "config.json"), inspected(folder)
+    assert alone["memory"] == whole["memory"] and alone["parameters"] == whole["parameters"]
+    assert "Jitney can run this model, as far as" in jitney("inspect", folder / "config.json").out
+    for change, cause in [
+        ({"model_type": "mamba"}, "'mamba', which is not supported"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        found = inspected(tmp_path)
+        assert not found["loads"] and cause in found["problems"][0]
