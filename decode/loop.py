@@ -25,7 +25,7 @@ def prefill(
     network: Network, ops: Ops, weights: Weights, state: State, tokens: Int[Array, "B T"], counts: Int[Array, "B"]
 ) -> State:
     """Feeds each row its next `counts` tokens. Donates `state`."""
-    return network.absorb(ops, weights, tokens, state, counts)
+    return network.prefill(ops, weights, tokens, state, counts)
 
 
 @dataclass(frozen=True)

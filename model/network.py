@@ -67,8 +67,6 @@ class Network:
             x, state, _ = module.layers(step, x, state, numbers)
         return state.advanced(live.sum(1, dtype=jnp.int32))
 
-    absorb = prefill
-
     def hidden_states(
         self, ops: Ops, weights: Weights, tokens: Tokens, state: State, counts: Counts = None
     ) -> tuple[Float[Array, "layers+1 B T D"], State]:

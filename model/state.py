@@ -4,7 +4,7 @@ Axis letters, here and everywhere: B rows, T new tokens, S positions a row can r
 H query heads, G key-value heads, C head size, P pages in the pool, W pages in a row's table, K draft length.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,11 @@ class StateSpec:
     # For each recurrent array: its name, the number of layers that have one, and its shape for one row and layer.
     recurrent: tuple[tuple[str, int, tuple[int, ...]], ...] = ()
 
+    @property
+    def window(self) -> int:
+        """The longest window of a pool that has one, or 0."""
+        return max((pool.window for pool in self.pools), default=0)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -54,9 +59,14 @@ class Cache:
     recurrent: dict[str, Float[Array, "layers slots ring ..."]]
 
     @staticmethod
-    def empty(spec: StateSpec, pages: int, slots: int, dtype: DTypeLike, ring: int = 1) -> "Cache":
+    def empty(
+        spec: StateSpec, pages: int, slots: int, dtype: DTypeLike, ring: int = 1, window_pages: int = 0
+    ) -> "Cache":
+        """Each pool has `pages`, but one with a window has `window_pages` if they are given."""
+
         def zeros(pool: PoolSpec, size: int) -> Array:
-            return jnp.zeros((pool.layers, pool.kv_heads, pages, PAGE, size), dtype)
+            count = window_pages if pool.window and window_pages else pages
+            return jnp.zeros((pool.layers, pool.kv_heads, count, PAGE, size), dtype)
 
         keys = {pool.name: zeros(pool, pool.key_size) for pool in spec.pools}
         values = {pool.name: zeros(pool, pool.value_size) for pool in spec.pools}
@@ -73,6 +83,7 @@ class State:
     table: Int[Array, "B W"]
     slots: Int[Array, "B"]  # each row's place in the recurrent arrays
     lengths: Int[Array, "B"]
+    own_tables: dict[str, Int[Array, "B W"]] = field(default_factory=dict)  # of the pools that do not use `table`
 
     @staticmethod
     def empty(spec: StateSpec, rows: int, capacity: int, dtype: DTypeLike = jnp.float32, ring: int = 1) -> "State":
@@ -87,7 +98,7 @@ class State:
 
     def table_of(self, pool: str) -> Int[Array, "B W"]:
         """The page table of a pool. Its entries for the positions before a row's window may be anything."""
-        return self.table
+        return self.own_tables.get(pool, self.table)
 
     def with_pool(self, pool: str, keys: Array, values: Array) -> "State":
         cache = replace(self.cache, keys=self.cache.keys | {pool: keys}, values=self.cache.values | {pool: values})

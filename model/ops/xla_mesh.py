@@ -105,7 +105,10 @@ class MeshOps(XlaOps):
 
         if keys is not None:
             state = self._on_each(write, (specs, P(), new, new, P()), specs)(state, layer, keys, values, live)
-        rows = (queries * scale, live, state.table, state.slots, state.lengths), (P(DATA, None, heads), *[P(DATA)] * 4)
+        rows = (
+            (queries * scale, live, state.table_of(place.name), state.slots, state.lengths),
+            (P(DATA, None, heads), *[P(DATA)] * 4),
+        )
         shared = (state.cache, layer, jnp.asarray(window), sinks), (specs.cache, P(), P(), P(heads))
         return self._by_rows(read, rows, shared, P(DATA, None, heads)), state
 

@@ -6,8 +6,11 @@ Names are imported on first use, so that importing Jitney costs nothing and star
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jitney.model import forks as _forks  # noqa: F401 (it must be there to hear of a fork)
+
 if TYPE_CHECKING:
     from jitney.decode.processors import StatefulProcessor as StatefulProcessor
+    from jitney.engine.results import ForwardPass as ForwardPass
     from jitney.engine.results import Scores as Scores
     from jitney.engine.results import Span as Span
     from jitney.engine.results import Speculation as Speculation
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Comparison": "jitney.evaluation.compare",
     "ComputeError": "jitney.model.errors",
+    "ForwardPass": "jitney.engine.results",
     "JitneyError": "jitney.model.errors",
     "Model": "jitney.model.model",
     "Perplexity": "jitney.evaluation.perplexity",

@@ -2,29 +2,32 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
 from jitney.decode.processors import Processor
+from jitney.engine.buckets import bucket
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import place_on_mesh
 from jitney.engine.device.placement import check_precision, place
-from jitney.engine.device.programs import bucket
+from jitney.engine.device.replacements import check_replacement
+from jitney.engine.edits import EditSet, GivenEdits
 from jitney.engine.generation.batch import Batch
 from jitney.engine.generation.bursts import Bursts
 from jitney.engine.generation.interrupts import on_interrupt
 from jitney.engine.generation.job import Job, Prompt, encode_prompt
 from jitney.engine.generation.speculator import speculator_of
 from jitney.engine.generation.stream import Stream
-from jitney.engine.results import Route, Scores, Span, Turn
+from jitney.engine.results import ForwardPass, Route, Scores, Span, Turn
+from jitney.engine.scoring import forward
 from jitney.engine.scoring.scorer import Scorer
 from jitney.engine.scoring.spans import span_of
 from jitney.engine.settings import checked_processors, for_each_prompt, says_stop, whole
 from jitney.engine.trace import Trace
 from jitney.model.errors import JitneyError
+from jitney.model.forks import refuse_if_forked
 from jitney.model.model import Model
 from jitney.model.network import Weights
 from jitney.model.ops.base import Precision
@@ -62,6 +65,7 @@ class Session:
     ) -> None:
         if not isinstance(model, Model):
             raise JitneyError(f"a session takes a model from jitney.load, not {type(model).__name__}")
+        refuse_if_forked()
         check_precision(precision)
         self.model = model
         self.context = (
@@ -74,6 +78,11 @@ class Session:
         may_fall_back = fallback and device == "auto" and mesh is None and not placement.is_host
         self._engine = Engine(model, self.context, placement, backend, may_fall_back, trace)
         self._speculator = speculator_of(self._engine, draft, verify, spec)
+
+    def __reduce__(self) -> NoReturn:
+        raise JitneyError(
+            "a session cannot be pickled or copied: pass its model, and open a session where that arrives"
+        )
 
     @property
     def id(self) -> int:
@@ -108,9 +117,9 @@ class Session:
         """Continues text or ids, or answers chat messages.
 
         `options` are the fields of `Settings`, and `parse_special` (special tokens spelled in a text prompt),
-        `chat_template_kwargs`, `on_token` (called with each `Token`; returning False ends the turn), `cancel`
-        (a `threading.Event`) and `timeout` (seconds). Ctrl-C ends the turn too. A turn that is ended so returns what
-        it has, as `cancelled`.
+        `chat_template_kwargs`, `edits` (as for `forward`), `on_token` (called with each `Token`; returning False ends
+        the turn), `cancel` (a `threading.Event`) and `timeout` (seconds). Ctrl-C ends the turn too. A turn that is
+        ended so returns what it has, as `cancelled`.
         """
         with self.batch(1, processors=processors) as batch:
             job = batch.submit(prompt, **options)
@@ -139,6 +148,7 @@ class Session:
         processors: Iterable[Processor] = (),
         parse_special: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        edits: GivenEdits = None,
         on_turn: Callable[[int, Turn], object] | None = None,
         cancel: threading.Event | None = None,
         timeout: float | None = None,
@@ -153,8 +163,9 @@ class Session:
             raise JitneyError("generate_many takes a list of prompts, not one text")
         given, samples = (parse_special, chat_template_kwargs), range(whole("n", n, 1))
         encoded = [encode_prompt(self._engine, prompt, *given, index) for index, prompt in enumerate(prompts)]
+        edit_set = EditSet.of(self.model, edits)
         jobs = [
-            Job(self._engine, prompt, own.for_sample(index, sample), None, cancel, timeout)
+            Job(self._engine, prompt, own.for_sample(index, sample), None, cancel, timeout, edit_set)
             for index, (prompt, own) in enumerate(zip(encoded, for_each_prompt(settings, len(encoded)), strict=True))
             for sample in samples
         ]
@@ -184,46 +195,69 @@ class Session:
         sequence: str | Sequence[int] | Span,
         *,
         top_logprobs: int = 0,
+        edits: GivenEdits = None,
         on_logits: Callable[[int, Float[np.ndarray, "V"]], object] | None = None,
     ) -> Scores:
         """Scores every token of text, every id after the first, or a span.
 
         `on_logits(index, logits)` is given the logits that predict each scored token. Returning False stops there.
         """
-        span, scorer = span_of(self._engine, sequence), self.scorer(top_logprobs)
+        span, scorer = span_of(self._engine, sequence), self.scorer(top_logprobs, edits)
         if on_logits is None:
             return scorer.score([span], 1)[0]
         return scorer.until_stopped(span, lambda index, logits: not says_stop(on_logits(index, logits)))
 
     def score_many(
-        self, sequences: Iterable[str | Sequence[int] | Span], *, batch_size: int = 8, top_logprobs: int = 0
+        self,
+        sequences: Iterable[str | Sequence[int] | Span],
+        *,
+        batch_size: int = 8,
+        top_logprobs: int = 0,
+        edits: GivenEdits = None,
     ) -> list[Scores]:
         """`score` for each, `batch_size` at a time. Context that spans share is computed once."""
         if isinstance(sequences, str):
             raise JitneyError("score_many takes a list of sequences, not one text")
         spans = [span_of(self._engine, sequence) for sequence in sequences]
-        return self.scorer(top_logprobs).score(spans, whole("batch_size", batch_size, 1, MOST_ROWS))
+        return self.scorer(top_logprobs, edits).score(spans, whole("batch_size", batch_size, 1, MOST_ROWS))
 
-    def scorer(self, top_logprobs: int = 0) -> Scorer:
+    def scorer(self, top_logprobs: int = 0, edits: GivenEdits = None) -> Scorer:
         """The scoring verbs' own means, for callers that form their batches and want the timings."""
         self._latest = self._scoring
-        return Scorer(self._engine, self._scoring, whole("top_logprobs", top_logprobs, 0, self.model.config.vocab_size))
+        top = whole("top_logprobs", top_logprobs, 0, self.model.config.vocab_size)
+        return Scorer(self._engine, self._scoring, top, edits=EditSet.of(self.model, edits))
+
+    def forward(
+        self,
+        prompt: Prompt,
+        *,
+        capture: str | Iterable[str] = (),
+        edits: GivenEdits = None,
+        parse_special: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> ForwardPass:
+        """One pass over a prompt as `generate` would read it, at the precision of scoring.
+
+        `capture` names taps of `model.taps`, where `*` stands for anything. `edits` maps such names to pure functions
+        `f(x, position) -> x` of one position's value. On the xla back end, `jax.grad` goes through them.
+        """
+        self._latest = self._scoring
+        tokens = encode_prompt(self._engine, prompt, parse_special, chat_template_kwargs, answered=False).tokens
+        return forward.forward(self._engine, self._scoring, tokens, capture, edits)
+
+    def unembed(self, x: Float[ArrayLike, "... D"]) -> Float[np.ndarray, "... V"]:
+        """The logit lens: the final norm and then the head, for values of the residual stream."""
+        self._latest = self._scoring
+        return forward.unembed(self._engine, self._scoring, x)
 
     def forget_prefix(self) -> None:
         """Drops what the cache holds of ended turns, so that the next one prefills its whole prompt."""
         self._engine.forget()
 
     def set_weights(self, weights: Weights) -> None:
-        """Serves from a tree like `model.weights` from now on. Forgets prefixes, and recompiles nothing."""
-        found, expected = (dict(jax.tree.flatten_with_path(tree)[0]) for tree in (weights, self.model.weights))
-        for path in sorted(found.keys() | expected.keys(), key=jax.tree_util.keystr):
-            new, old = (_describe(leaves.get(path)) for leaves in (found, expected))
-            if new != old:
-                raise JitneyError(f"weights{jax.tree_util.keystr(path)} is {new}, but in the model it is {old}")
-        if jax.tree.structure(weights) != jax.tree.structure(self.model.weights):  # type: ignore[operator]
-            raise JitneyError("the weights are packed in other layouts than the model's")
+        """Serves from a tree like `model.weights` from now on. Forgets prefixes, and recompiles nothing.
+
+        A float32 matrix may stand where the model has a packed one. The first such tree compiles anew.
+        """
+        check_replacement(weights, self.model)
         self._engine.set_weights(weights)
-
-
-def _describe(leaf: Any) -> str:
-    return "absent" if leaf is None else f"{getattr(leaf, 'dtype', type(leaf).__name__)}{list(np.shape(leaf))}"

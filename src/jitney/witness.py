@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 CAPACITY = 1024
+Kind = Literal["generate", "score", "forward"]
 
 
 @dataclass(frozen=True)
 class Entry:
     architecture: str
-    kind: Literal["generate", "score"]
+    kind: Kind
     session: int
     device: str
     digest: int  # of the prompt, or of the scored sequence

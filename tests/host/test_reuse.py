@@ -1,15 +1,20 @@
 """Prefix reuse and checkpoints: every result equals a cold session's."""
 
 import random
+from dataclasses import replace
 
 import jax
+import numpy as np
 import pytest
+from scipy import special
 
 import jitney
-from jitney.engine.cache.pages import Pages
+from jitney.engine.cache.footprint import cache_bytes
+from jitney.engine.cache.pages import NO_PAGE, Pages
 from jitney.engine.device.runner import Runner
 from support.backends import needs_native
-from support.sessions import cache_of, ids, session_of
+from support.sessions import cache_of, ids, session_of, tiny
+from support.speculation import blurred
 
 pytestmark = needs_native
 SETTINGS = {"max_tokens": 9, "temperature": 1.0, "seed": 5, "logprobs": True, "ignore_eos": True}
@@ -65,7 +70,7 @@ def test_random_sequences_of_turns(architecture, seed, monkeypatch):
         reply, reused = turn.tokens, reused + turn.reused
     assert reused > 200
     session.forget_prefix()
-    assert cache_of(session).pages.used == 0
+    assert cache_of(session).pages.used == cache_of(session).window_pages.used == 0
 
 
 @pytest.mark.parametrize(("architecture", "shorter"), [("llama", 28), ("gemma3", 28), ("qwen35", 0)])
@@ -78,6 +83,50 @@ def test_a_sliding_window_still_holds_its_prefix():
     session = session_of("gemma3")
     checked(session, ids(60))
     assert checked(session, ids(60)[:10] + ids(5, 1)).reused == 10
+
+
+def long_gemma(dtype=None):
+    model = tiny("gemma3", dtype)
+    return replace(model, config=replace(model.config, context_length=2048))
+
+
+def sliding_session(**options):
+    return jitney.Session(long_gemma(), precision="exact", **options)
+
+
+def test_sliding_layers_hold_only_their_windows_and_keep_their_bits():
+    """The reference is one pass over a state in which every layer keeps every page."""
+    session, prompt, held = sliding_session(), ids(900), []
+    turn = session.generate(
+        prompt, **SETTINGS | {"max_tokens": 120}, on_token=lambda _: held.append(cache_of(session).window_pages.used)
+    )
+    cache, spec, tokens = cache_of(session), session.model.network().state_spec, prompt + turn.tokens
+    assert (cache.pages.capacity, cache.window_pages.capacity) == (64, 32) and max(held) <= 20
+    assert sum(array.nbytes for array in jax.tree.leaves(cache.arrays)) < cache_bytes(spec, 1024) + 1
+    logits = session.forward(tokens).logits
+    assert turn.token_logprobs == pytest.approx(
+        special.log_softmax(logits, -1)[range(899, 1019), turn.tokens], abs=1e-5
+    )
+    scored = []
+    sliding_session().score(tokens, on_logits=lambda _, row: scored.append(row))
+    np.testing.assert_array_equal(scored, logits[:-1])
+    assert sliding_session().score(tokens).token_logprobs[-120:].tolist() == turn.token_logprobs
+    assert checked(session, prompt[:-20]).reused == 879  # from the window at the prompt's end, which had stayed
+
+
+def test_a_prefix_whose_window_has_gone_is_computed_once_more_and_then_stays():
+    session = sliding_session()
+    assert [checked(session, ids(300) + ids(200, seed)).reused for seed in (1, 2, 3, 4)] == [0, 0, 300, 300]
+
+
+@pytest.mark.exhaustive
+def test_windows_slide_under_speculation_and_in_a_batch():
+    prompts, options = [ids(300) + ids(40 * n, n) for n in range(5)], SETTINGS | {"max_tokens": 100, "batch_size": 4}
+    drafting = sliding_session(draft=blurred(long_gemma("float32")), verify="coupled", spec="throughput_gate=0")
+    for turns in zip(*(s.generate_many(prompts, n=2, **options) for s in (sliding_session(), drafting)), strict=True):
+        assert turns[0].token_logprobs == turns[1].token_logprobs and turns[1].speculation.rejected
+    alone = sliding_session().generate(prompts[-1], **SETTINGS | {"max_tokens": 100, "seed": turns[0].seed})
+    assert alone.token_logprobs == turns[0].token_logprobs and turns[0].reused == len(prompts[-1]) - 1
 
 
 def test_an_edited_reply_resumes_where_the_history_ended():
@@ -112,7 +161,9 @@ def test_the_pool_grows_under_a_held_prefix():
 def test_running_out_of_pages_changes_nothing():
     pages = Pages()
     pages.grow(3)
-    held = pages.take(2)
+    table = np.full(4, NO_PAGE)
+    pages.fill(table[:2])
     with pytest.raises(jitney.ComputeError, match="2 are needed and 1 are free"):
-        pages.take(2)
-    assert held + pages.take(1) == [0, 1, 2]
+        pages.fill(table)
+    pages.fill(table[:3])
+    assert table.tolist() == [0, 1, 2, NO_PAGE]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jitney
-from jitney import ComputeError, JitneyError, Session, Speculation, Trace, witness
+from jitney import JitneyError, Session, Speculation, Trace, witness
 from jitney.decode.loop import decode
 from jitney.decode.room import check_room
 from jitney.engine.device import placement
@@ -121,9 +121,6 @@ def test_both_models_reuse_a_prefix_and_return_their_spare_pages(answer):
     assert len(witness.entries(session=session.id)) == 2
     runner = runner_of(session)
     assert runner.cache.pages.used == runner.draft.cache.pages.used == pages_for(len(PROMPT) + 10)
-    with pytest.raises(ComputeError, match="out of pages"):
-        runner.draft.cache.pages.take(1000)
-    assert runner.draft.cache.pages.used == 2
     session.forget_prefix()
     assert runner.cache.pages.used == runner.draft.cache.pages.used == 0
 

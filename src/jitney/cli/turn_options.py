@@ -79,8 +79,6 @@ class SamplingOptions:
 
         given = {name: value for name, value in asdict(self).items() if value is not None}
         given["logprobs"] = self.logprobs or bool(self.top_logprobs)
-        if self.max_tokens == -1:
-            given["max_tokens"] = None
         given["logit_bias"] = [_bias(entry) for entry in self.logit_bias or ()]
         if self.json_schema is not None:
             given["json_schema"] = _schema(self.json_schema)

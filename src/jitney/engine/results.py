@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from jitney.engine.settings import Settings
 from jitney.model.text.tool_calls import ToolCall
@@ -84,6 +84,15 @@ class Turn:
     # Of a chat reply whose format keeps these apart from the answer, such as gpt-oss's.
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardPass:
+    """Row `t` of each array belongs to `tokens[t]`, and `logits[t]` predict the token after it."""
+
+    tokens: list[int]
+    logits: Float[np.ndarray, "T V"]  # JAX's array under a transformation such as `jax.grad`
+    activations: dict[str, Float[Array, "T ..."]]  # by tap
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,14 @@ CONSTRAINTS: dict[str, tuple[Any, str]] = {
     "regex": (str, "text"),
     "grammar": (str, "text"),
 }
+OTHER_NAMES = {  # transformers', vLLM's and llama.cpp's
+    **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "n_predict"), "here it is max_tokens"),
+    **dict.fromkeys(("stop_token_ids", "eos_token_id"), "here it is stop_tokens"),
+    **dict.fromkeys(("n", "num_return_sequences"), "generate_many takes n"),
+    "repetition_penalty": "here it is repeat_penalty, which with repeat_last_n=-1 counts every token",
+    "stop_strings": "here it is stop",
+    "do_sample": "a temperature above 0 samples, and 0 is greedy",
+}
 _INT32 = 2**31 - 1
 
 
@@ -26,11 +34,11 @@ _INT32 = 2**31 - 1
 class Settings:
     """The default is greedy, with every other stage off. docs/python.md says in which order the stages run."""
 
-    max_tokens: int | None = 256  # None for as many as the context allows
+    max_tokens: int | None = 256  # None or -1 for as many as the context allows
     repeat_penalty: float = 1.0
     repeat_last_n: int = 64  # prompt included; -1 for all tokens
     temperature: float = 0.0
-    top_k: int = 0
+    top_k: int = 0  # 0 or -1 is off
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None  # None or -1 for a fresh one, which the result reports
@@ -51,7 +59,8 @@ class Settings:
         """Settings from a user's keywords, with a seed."""
         names = [each.name for each in fields(Settings)]
         if unknown := sorted(given.keys() - names):
-            raise JitneyError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(names)}")
+            hint = OTHER_NAMES.get(unknown[0], f"the settings are {', '.join(names)}")
+            raise JitneyError(f"unknown setting {unknown[0]!r}; {hint}")
         s = Settings(**given)
         stop = _several(s.stop)
         if not all(isinstance(text, str) and text for text in stop):
@@ -59,19 +68,24 @@ class Settings:
         s._check_constraint()
         fresh = secrets.randbits(32) if s.temperature else 0
         seed = -1 if s.seed is None else whole("seed", s.seed, -1, 2**64 - 1)
+        budget = -1 if s.max_tokens is None else whole("max_tokens", s.max_tokens, -1)
+        # In vLLM and in OpenAI's completions, logprobs is the number of alternatives.
+        alternatives = (
+            s.logprobs if type(s.logprobs) is int and s.logprobs > 1 and not s.top_logprobs else s.top_logprobs
+        )
         return replace(
             s,
-            max_tokens=None if s.max_tokens is None else whole("max_tokens", s.max_tokens, 0),
+            max_tokens=None if budget < 0 else budget,
             repeat_penalty=real("repeat_penalty", s.repeat_penalty, 1e-3, 1e3),
             repeat_last_n=whole("repeat_last_n", s.repeat_last_n, -1),
             temperature=real("temperature", s.temperature, 0, 1e6),
-            top_k=whole("top_k", s.top_k, 0),
+            top_k=max(0, whole("top_k", s.top_k, -1)),
             top_p=real("top_p", s.top_p, 0, 1),
             min_p=real("min_p", s.min_p, 0, 1),
             seed=fresh if seed < 0 else seed,
             stop=stop,
             stop_tokens=tuple(whole("a stop token", token, 0) for token in _several(s.stop_tokens)),
-            top_logprobs=whole("top_logprobs", s.top_logprobs, 0, MOST_TOP_LOGPROBS),
+            top_logprobs=whole("top_logprobs", alternatives, 0, MOST_TOP_LOGPROBS),
             presence_penalty=real("presence_penalty", s.presence_penalty, -1e3, 1e3),
             frequency_penalty=real("frequency_penalty", s.frequency_penalty, -1e3, 1e3),
             logit_bias=_checked_bias(s.logit_bias),
@@ -164,6 +178,8 @@ def checked_ids(values: Sequence[Any], vocabulary: int) -> list[int]:
     ids = values.tolist() if hasattr(values, "tolist") else list(values)
     if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocabulary:
         return ids
+    if ids and isinstance(ids[0], str | list | tuple):
+        raise JitneyError("this is a batch, where one sequence was expected: generate_many and score_many take several")
     return [whole("a token id", token, 0, vocabulary - 1) for token in ids]
 
 

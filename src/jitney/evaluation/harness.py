@@ -19,7 +19,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from tqdm import tqdm
 
 from jitney import receipts
-from jitney.engine.device.programs import bucket
+from jitney.engine.buckets import bucket
 from jitney.engine.results import Scores, Span
 from jitney.engine.scoring.budget import fitting_rows
 from jitney.engine.settings import whole

@@ -7,35 +7,36 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jitney.model.state import Cache
+from jitney.model.state import Cache, StateSpec
 
 Snapshot = dict[str, Float[Array, "layers ..."]]
-Page = tuple[dict[str, Array], dict[str, Array]]  # of the keys and of the values, in each pool
+Page = dict[str, tuple[Array, Array]]  # its keys and its values, by pool
 Index = Int[Array, ""]
 
-empty = jax.jit(Cache.empty, static_argnames=("spec", "pages", "slots", "dtype", "ring"))
+empty = jax.jit(Cache.empty, static_argnames=("spec", "pages", "slots", "dtype", "ring", "window_pages"))
 
 
-@partial(jax.jit, static_argnames=("pages", "slots"))
-def grown(cache: Cache, *, pages: int, slots: int) -> Cache:
+@partial(jax.jit, static_argnames=("spec", "pages", "window_pages", "slots"))
+def grown(cache: Cache, *, spec: StateSpec, pages: int, window_pages: int, slots: int) -> Cache:
     def pad(x: Array, axis: int, size: int) -> Array:
         return jnp.pad(x, [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)])
 
-    recurrent = {name: pad(x, 1, slots) for name, x in cache.recurrent.items()}
-    keys, values = jax.tree.map(lambda pool: pad(pool, 2, pages), (cache.keys, cache.values))
-    return Cache(keys, values, recurrent)
+    sizes = {pool.name: window_pages if pool.window else pages for pool in spec.pools}
+    keys, values = ({name: pad(x, 2, sizes[name]) for name, x in each.items()} for each in (cache.keys, cache.values))
+    return Cache(keys, values, {name: pad(x, 1, slots) for name, x in cache.recurrent.items()})
 
 
-@jax.jit
-def read_page(cache: Cache, page: Index) -> Page:
-    return jax.tree.map(lambda pool: pool[:, :, page], (cache.keys, cache.values))
+@partial(jax.jit, static_argnames="pools")
+def read_page(cache: Cache, page: Index, *, pools: tuple[str, ...]) -> Page:
+    return {name: (cache.keys[name][:, :, page], cache.values[name][:, :, page]) for name in pools}
 
 
 @partial(jax.jit, donate_argnames="cache")
 def write_page(cache: Cache, page: Index, contents: Page) -> Cache:
     write = partial(jax.lax.dynamic_update_index_in_dim, index=page, axis=2)
-    keys, values = jax.tree.map(write, (cache.keys, cache.values), contents)
-    return replace(cache, keys=keys, values=values)
+    keys = {name: write(cache.keys[name], new) for name, (new, _) in contents.items()}
+    values = {name: write(cache.values[name], new) for name, (_, new) in contents.items()}
+    return replace(cache, keys=cache.keys | keys, values=cache.values | values)
 
 
 @jax.jit

@@ -1,29 +1,36 @@
 """What a model's cache holds, and for whom: reserving, prefix reuse and checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from jax.typing import DTypeLike
+from jaxtyping import Int
 
-from jitney.engine.cache import copies
-from jitney.engine.cache.pages import Pages
-from jitney.engine.device.programs import Programs, bucket
+from jitney.decode.rows import BURST
+from jitney.engine.buckets import bucket
+from jitney.engine.cache import copies, windows
+from jitney.engine.cache.pages import NO_PAGE, Pages
+from jitney.engine.edits import NO_EDITS, EditSet
+from jitney.model.ops.base import Ops
 from jitney.model.state import PAGE, Cache, State, StateSpec, pages_for
 
 LEAST_PAGES = 32  # of a pool and of a page table, so that short turns share their programs
 CHECKPOINTS = 3  # kept for a sequence: where its history ended, where it ended itself, and the one before
+LOOP_TOKENS = BURST + PAGE  # more than one call of a decode loop feeds a row, also of a draft model
 
 
 @dataclass(eq=False)
 class CachedSequence:
-    """One sequence's share of the cache."""
+    """One sequence's share of the cache. Only `CacheManager` writes `tokens` and `tables`."""
 
-    tokens: list[int]  # exactly those that have been through the model; only `CacheManager` writes them
-    pages: list[int]
-    slot: int
+    tokens: list[int]  # exactly those that have been through the model
+    tables: dict[Pages, Int[np.ndarray, "W"]]  # its page for each PAGE positions that it can reach, or NO_PAGE
     plan: list[int]  # what prefill is to bring `tokens` up to
-    mark: int = 0  # the length at which prefill is to take a checkpoint
+    anchors: tuple[int, ...]  # lengths from which a later prompt is likely to go on, and whose windows therefore stay
+    mark: int  # the length at which prefill is to take a checkpoint
+    edits: EditSet  # under which its state is computed
+    slot: int = 0
     checkpoints: dict[int, copies.Snapshot] = field(default_factory=dict)
     lost: bool = False  # the cache was dropped, and the owner has to open another sequence
 
@@ -33,11 +40,17 @@ class CachedSequence:
 
 
 class CacheManager:
-    """Open sequences are in use. Closed ones stay, up to `keep` sequences in all, until their pages are needed."""
+    """Open sequences are in use. Closed ones stay, up to `keep` sequences in all, until their pages are needed.
 
-    def __init__(self, spec: StateSpec, dtype: DTypeLike, programs: Programs, ring: int = 1) -> None:
-        self._spec, self._dtype, self._programs, self._ring = spec, np.dtype(dtype), programs, ring
+    Layers that see everything get their pages when a sequence is opened. Sliding layers have a free list of their own:
+    they get pages just before a program writes them, and give them back as the window moves on.
+    """
+
+    def __init__(self, spec: StateSpec, ops: Ops, run: Callable[..., Any], chunk: int, ring: int = 1) -> None:
+        """`run` calls a jitted function on the cache's device. `chunk` is the most that prefill feeds a sequence."""
+        self._spec, self._ops, self._run, self._chunk, self._ring = spec, ops, run, chunk, ring
         self._open: list[CachedSequence] = []
+        self._widths = {LEAST_PAGES}
         self.clear()
 
     def clear(self) -> None:
@@ -47,7 +60,8 @@ class CacheManager:
         self._open = []
         self._closed: list[CachedSequence] = []
         self._slots = 0
-        self.pages = Pages()
+        self.pages = Pages(tuple(pool.name for pool in self._spec.pools if not pool.window))
+        self.window_pages = Pages(tuple(pool.name for pool in self._spec.pools if pool.window))
         self.arrays: Cache | None = None
 
     @property
@@ -58,39 +72,50 @@ class CacheManager:
         while self._closed:
             self._evict(self._closed[0])
 
-    def awaits(self, tokens: list[int]) -> bool:
+    def awaits(self, tokens: list[int], edits: EditSet = NO_EDITS) -> bool:
         """Whether an open sequence is about to prefill a page or more of `tokens`."""
-        coming = max((common_prefix(s.plan, tokens) for s in self._open if s.unfilled), default=0)
-        return coming >= PAGE and coming >= PAGE + self._best(tokens)[0]
+        coming = max((common_prefix(s.plan, tokens) for s in self._open if s.unfilled and s.edits == edits), default=0)
+        return coming >= PAGE and coming >= PAGE + self._best(tokens, edits)[0]
 
-    def open(self, plan: list[int], reach: int, *, mark: int = 0, keep: int = 1) -> CachedSequence:
-        """A sequence with pages for `reach` positions, which holds as much of `plan` as the cache already does."""
-        length, source = self._best(plan)
-        pages = self.pages.share(source.pages[: pages_for(length)]) if source else []
-        checkpoints = {at: saved for at, saved in source.checkpoints.items() if at <= length} if source else {}
-        if source in self._closed and length == len(source.tokens):
-            self._evict(source)
-
-        def needed() -> int:
-            return pages_for(reach) - len(pages) + (length % PAGE > 0 and self.pages.is_shared(pages[-1]))
-
-        while self._closed and (self.sequences >= keep or needed() > self.pages.free):
+    def open(
+        self, plan: list[int], reach: int, *, mark: int = 0, keep: int = 1, edits: EditSet = NO_EDITS
+    ) -> CachedSequence:
+        """A sequence with room for `reach` positions, which holds as much of `plan` as the cache already does."""
+        length, common, source = self._best(plan, edits)
+        lists = [self.pages, self.window_pages] if self._spec.window else [self.pages]
+        tables = {pages: np.full(pages_for(reach), NO_PAGE, np.int32) for pages in lists}
+        anchors, mark = (common, mark), mark if self._spec.recurrent else 0
+        sequence = CachedSequence(plan[:length], tables, plan, anchors, mark, edits)
+        if source:
+            for pages, table in tables.items():
+                table[: pages_for(length)] = pages.share(source.tables[pages][: pages_for(length)])
+            sequence.checkpoints = {at: saved for at, saved in source.checkpoints.items() if at <= length}
+            self._slide(sequence)
+            if source in self._closed and length == len(source.tokens):
+                self._evict(source)
+        while self._closed and self.sequences >= keep:
             self._evict(self._closed[0])
-        slot = min(set(range(len(self._open) + 1)) - {sequence.slot for sequence in self._open})
-        self._make_room(self.pages.used + needed(), slot + 1)
-
-        if length % PAGE and self.pages.is_shared(pages[-1]):
-            shared, pages[-1] = pages[-1], self.pages.take(1)[0]
-            contents = self._programs.run(copies.read_page, self.arrays, np.int32(shared))
-            self.arrays = self._programs.run(copies.write_page, self.arrays, np.int32(pages[-1]), contents)
-            self.pages.release([shared])
-        pages += self.pages.take(pages_for(reach) - len(pages))
-        if length and self._spec.recurrent:
-            place = np.int32(slot), np.int32(length)
-            self.arrays = self._programs.run(copies.restore, self.arrays, *place, checkpoints[length])
-        sequence = CachedSequence(plan[:length], pages, slot, plan, mark if self._spec.recurrent else 0, checkpoints)
+        sequence.slot = min(set(range(len(self._open) + 1)) - {other.slot for other in self._open})
+        self._make_room(lambda: self._needs(sequence), sequence.slot + 1)
         self._open.append(sequence)
+
+        for pages, table in tables.items():
+            if length % PAGE and pages.is_shared(table[length // PAGE]):
+                self._copy_page(pages, table[length // PAGE :][:1])
+        self.pages.fill(tables[self.pages])
+        if length and self._spec.recurrent:
+            place = np.int32(sequence.slot), np.int32(length)
+            self.arrays = self._run(copies.restore, self.arrays, *place, sequence.checkpoints[length])
         return sequence
+
+    def extend(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+        """Notes that a program has fed the sequence these tokens."""
+        sequence.tokens += tokens
+        for table in sequence.tables.values():
+            assert not tokens or table[(len(sequence.tokens) - 1) // PAGE] != NO_PAGE, "`state` was told of fewer"
+        self._slide(sequence)
+        if len(sequence.tokens) == sequence.mark:
+            self._checkpoint(sequence)
 
     def close(self, sequence: CachedSequence, *, reusable: bool = True) -> None:
         """Returns the pages that the sequence did not fill, and keeps the rest for a later prompt."""
@@ -100,71 +125,122 @@ class CacheManager:
             sequence.tokens = []
         self._open.remove(sequence)
         self._checkpoint(sequence)
-        self.pages.release(sequence.pages[pages_for(len(sequence.tokens)) :])
-        del sequence.pages[pages_for(len(sequence.tokens)) :]
+        for pages, table in sequence.tables.items():
+            pages.release(table, slice(pages_for(len(sequence.tokens)), None))
         if sequence.tokens:
             self._closed.append(sequence)
 
-    def extend(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
-        """Notes that a program has fed the sequence these tokens."""
-        sequence.tokens += tokens
-        if len(sequence.tokens) == sequence.mark:
-            self._checkpoint(sequence)
+    def state(self, sequences: Sequence[CachedSequence], rows: int, ahead: Any = LOOP_TOKENS) -> State:
+        """The sequences as the first rows of a batch, each with pages for `ahead` more tokens (one number, or `[B]`).
+
+        A program consumes it, and `update` takes the cache back.
+        """
+        if self._spec.window:
+            self._provide(sequences, np.broadcast_to(ahead, rows).tolist())
+        tables = {pages: np.zeros((rows, self.width(sequences)), np.int32) for pages in sequences[0].tables}
+        slots, lengths = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
+        for row, sequence in enumerate(sequences):
+            slots[row], lengths[row] = sequence.slot, len(sequence.tokens)
+            for pages, table in sequence.tables.items():
+                tables[pages][row, : len(table)] = np.maximum(table, 0)
+        sliding = dict.fromkeys(self.window_pages.pools, tables.get(self.window_pages))
+        return State(self.arrays, tables[self.pages], slots, lengths, sliding)  # type: ignore[arg-type]
+
+    def width(self, sequences: Sequence[CachedSequence]) -> int:
+        """The number of pages in a page table for these sequences. Each width compiles its own programs."""
+        needed = bucket(max(len(sequence.tables[self.pages]) for sequence in sequences), LEAST_PAGES)
+        if self._ops.skips_padding:  # a wider table is then as good, so one that has been compiled for serves
+            needed = min((width for width in self._widths if width >= needed), default=needed)
+            self._widths.add(needed)
+        return needed
+
+    def update(self, state: State) -> None:
+        self.arrays = state.cache
+
+    def _best(self, tokens: list[int], edits: EditSet) -> tuple[int, int, CachedSequence | None]:
+        """How many of `tokens` can be reused, the most that any sequence has in common with them, and the source."""
+        alike = [other for other in self._closed + self._open if other.edits == edits]
+        shared = [(common_prefix(other.tokens, tokens), other) for other in alike]
+        usable = ((self._resumable(other, common), other) for common, other in shared)
+        length, source = max(usable, key=lambda pair: pair[0], default=(0, None))
+        return length, max((common for common, _ in shared), default=0), source
+
+    def _resumable(self, sequence: CachedSequence, common: int) -> int:
+        """The greatest length up to `common` for which it still has all the state."""
+        lengths = [at for at in sequence.checkpoints if at <= common] if self._spec.recurrent else [common]
+        if self._spec.window:
+            held = sequence.tables[self.window_pages] != NO_PAGE
+            found = [windows.longest_resumable(held, self._spec.window, length) for length in lengths]
+            lengths = [length for length in found if length in lengths or not self._spec.recurrent]
+        return max(lengths, default=0)
 
     def _checkpoint(self, sequence: CachedSequence) -> None:
         """Copies the recurrent state, which no shorter length can be recovered from."""
         length = len(sequence.tokens)
         if self._spec.recurrent and length and length not in sequence.checkpoints:
-            saved = self._programs.run(copies.snapshot, self.arrays, np.int32(sequence.slot), np.int32(length))
+            saved = self._run(copies.snapshot, self.arrays, np.int32(sequence.slot), np.int32(length))
             sequence.checkpoints = dict(list((sequence.checkpoints | {length: saved}).items())[-CHECKPOINTS:])
 
-    def state(self, sequences: Sequence[CachedSequence], rows: int) -> State:
-        """The sequences as the first rows of a batch. A program consumes it, and `update` takes the cache back."""
-        assert self.arrays is not None
-        table = np.zeros((rows, self.width(sequences)), np.int32)
-        slots, lengths = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
-        for row, sequence in enumerate(sequences):
-            table[row, : len(sequence.pages)], slots[row], lengths[row] = (
-                sequence.pages,
-                sequence.slot,
-                len(sequence.tokens),
+    def _slide(self, sequence: CachedSequence) -> None:
+        if self._spec.window:
+            table, length = sequence.tables[self.window_pages], len(sequence.tokens)
+            seen = windows.seen_from((length, *sequence.anchors), self._spec.window, len(table))
+            self.window_pages.release(table, np.flatnonzero(~seen[: length // PAGE]))
+
+    def _provide(self, sequences: Sequence[CachedSequence], ahead: list[int]) -> None:
+        ends: dict[CachedSequence, int] = {}  # a sequence may fill several rows
+        for sequence, count in zip(sequences, ahead, strict=False):
+            ends[sequence] = max(ends.get(sequence, 0), pages_for(len(sequence.tokens) + count))
+        parts = [each.tables[self.window_pages][len(each.tokens) // PAGE : end] for each, end in ends.items()]
+        missing = sum(int((part == NO_PAGE).sum()) for part in parts)
+        self._make_room(lambda: {self.window_pages: missing}, self._slots)
+        for part in parts:
+            self.window_pages.fill(part)
+
+    def _needs(self, new: CachedSequence) -> dict[Pages, int]:
+        """The free pages that let the open sequences and a new one run to their ends in pools of one size."""
+        length = len(new.tokens)
+        needs = {pages: int(length % PAGE and pages.is_shared(t[length // PAGE])) for pages, t in new.tables.items()}
+        needs[self.pages] += len(new.tables[self.pages]) - pages_for(length)
+        for sequence in [*self._open, new] if self._spec.window else []:
+            table = sequence.tables[self.window_pages]
+            anchored = int(windows.seen_from(sequence.anchors, self._spec.window, len(table)).sum())
+            most = min(
+                len(table), anchored + windows.most_moving_pages(self._spec.window, max(self._chunk, LOOP_TOKENS))
             )
-        return State(self.arrays, table, slots, lengths)  # type: ignore[arg-type]
+            needs[self.window_pages] += max(0, most - int((table != NO_PAGE).sum()))
+        return needs
 
-    def width(self, sequences: Sequence[CachedSequence]) -> int:
-        """The number of pages in a page table for these sequences."""
-        return bucket(max(len(sequence.pages) for sequence in sequences), LEAST_PAGES)
+    def _make_room(self, needs: Callable[[], dict[Pages, int]], slots: int) -> None:
+        """Evicts closed sequences until so many pages are free, and only then grows the cache."""
+        while self._closed and any(count > pages.free for pages, count in needs().items()):
+            self._evict(self._closed[0])
+        sizes = {pages: max(pages.capacity, bucket(pages.used + n, LEAST_PAGES)) for pages, n in needs().items()}
+        slots = max(self._slots, bucket(slots)) if self._spec.recurrent else 0
+        if slots == self._slots and all(size == pages.capacity for pages, size in sizes.items()):
+            return
+        for pages, size in sizes.items():
+            pages.grow(size)
+        self._slots = slots
+        shape = {"spec": self._spec, "pages": self.pages.capacity, "window_pages": self.window_pages.capacity}
+        if self.arrays is None or not (self.pages.used or self._open):
+            self.arrays = None  # freed before its successor is allocated
+            dtype = np.dtype(self._ops.cache_dtype)
+            self.arrays = self._run(copies.empty, slots=slots, dtype=dtype, ring=self._ring, **shape)
+        else:
+            self.arrays = self._run(copies.grown, self.arrays, slots=slots, **shape)
 
-    def update(self, state: State) -> None:
-        self.arrays = state.cache
-
-    def _best(self, tokens: list[int]) -> tuple[int, CachedSequence | None]:
-        def usable(sequence: CachedSequence) -> int:
-            common = common_prefix(sequence.tokens, tokens)
-            return (
-                max((at for at in sequence.checkpoints if at <= common), default=0) if self._spec.recurrent else common
-            )
-
-        found = ((usable(sequence), sequence) for sequence in self._closed + self._open)
-        return max(found, key=lambda pair: pair[0], default=(0, None))
+    def _copy_page(self, pages: Pages, entry: Int[np.ndarray, "1"]) -> None:
+        """Gives one entry of a table a page of its own, in place of the one that it shares."""
+        contents = self._run(copies.read_page, self.arrays, entry[0], pools=pages.pools)
+        pages.release(entry)
+        pages.fill(entry)
+        self.arrays = self._run(copies.write_page, self.arrays, entry[0], contents)
 
     def _evict(self, sequence: CachedSequence) -> None:
         self._closed.remove(sequence)
-        self.pages.release(sequence.pages)
-
-    def _make_room(self, pages: int, slots: int) -> None:
-        pages = max(self.pages.capacity, bucket(pages, LEAST_PAGES))
-        slots = max(self._slots, bucket(slots)) if self._spec.recurrent else 0
-        if (pages, slots) == (self.pages.capacity, self._slots):
-            return
-        if self.arrays is None or not (self.pages.used or self._open):
-            self.arrays = None  # freed before its successor is allocated
-            sizes = {"pages": pages, "slots": slots, "ring": self._ring}
-            self.arrays = self._programs.run(copies.empty, spec=self._spec, dtype=self._dtype, **sizes)
-        else:
-            self.arrays = self._programs.run(copies.grown, self.arrays, pages=pages, slots=slots)
-        self.pages.grow(pages)
-        self._slots = slots
+        for pages, table in sequence.tables.items():
+            pages.release(table)
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -6,8 +6,9 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -19,10 +20,12 @@ from jitney.engine.device.runner import Runner
 from jitney.engine.results import Route
 from jitney.engine.trace import Trace
 from jitney.model.errors import ComputeError, JitneyError
+from jitney.model.forks import refuse_if_forked
 from jitney.model.model import Model
 from jitney.model.network import Weights
 from jitney.model.ops import library
 from jitney.model.ops.base import Precision
+from jitney.witness import Kind
 
 T = TypeVar("T")
 _ids = itertools.count(1)
@@ -68,15 +71,15 @@ class Engine:
             self.notices.append(notice)
             _log.warning(notice)
 
-    def witness(self, kind: Literal["generate", "score"], tokens: Sequence[int]) -> None:
+    def witness(self, kind: Kind, tokens: Sequence[int]) -> None:
         architecture = self.model.config.architecture
         witness.record(witness.Entry(architecture, kind, self.id, self.placement.name, witness.digest(tokens)))
 
     def step(self, precision: Precision, action: Callable[[Runner], T]) -> T:
         """Runs `action`, and again after a fallback. It must open new sequences for those that it finds lost."""
-        with self._lock:
+        with self._locked():
             if self._busy:
-                raise JitneyError("a session cannot be used from inside one of its own logits processors")
+                raise JitneyError("a session cannot be used from inside one of its own logits processors or edits")
             self._busy = True
             try:
                 return self._until_served(precision, action)
@@ -88,16 +91,20 @@ class Engine:
         self._abandoned.append(partial(runner.cache.close, sequence, reusable=reusable))
 
     def forget(self) -> None:
-        with self._lock:
+        with self._locked():
             self._drop_caches_on_failure(self._close_abandoned)
             for runner in self._every_runner():
                 runner.cache.forget()
 
     def set_weights(self, weights: Weights) -> None:
-        with self._lock:
+        with self._locked():
             # A fallback cannot read them from a device that has failed.
             self.weights = jax.device_get(weights) if self._may_fall_back else weights
             self._drop_runners()
+
+    def _locked(self) -> AbstractContextManager[Any]:
+        refuse_if_forked()
+        return self._lock
 
     def _until_served(self, precision: Precision, action: Callable[[Runner], T]) -> T:
         def attempt() -> T:

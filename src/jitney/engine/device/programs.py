@@ -10,11 +10,6 @@ import jax
 from jitney.engine.device.placement import Placement
 
 
-def bucket(size: int, least: int = 1) -> int:
-    """The next power of two. Shapes are rounded up to it, so that few programs serve every size."""
-    return max(least, 1 << (size - 1).bit_length())
-
-
 class Programs:
     """Runs jitted functions on one placement. Keywords are static arguments, and so are those in `static`."""
 

@@ -1,4 +1,4 @@
-"""One model at one precision on one placement. Every forward of the product is a call of `Runner.run`."""
+"""One model at one precision on one placement. Every forward of the product is a call of a `Runner`."""
 
 import time
 from collections.abc import Hashable, Sequence
@@ -9,14 +9,16 @@ import jax
 import numpy as np
 
 from jitney.decode.loop import prefill
-from jitney.engine.cache.manager import CachedSequence, CacheManager
+from jitney.engine.cache.manager import LOOP_TOKENS, CachedSequence, CacheManager
 from jitney.engine.device.placement import Placement
 from jitney.engine.device.programs import Programs
-from jitney.model.network import Network, Weights
+from jitney.engine.edits import NO_EDITS, EditSet
+from jitney.model.network import Network, Weights, with_edits
 from jitney.model.ops.base import Precision
-from jitney.model.state import State
+from jitney.model.taps import Edits
 
 PREFILL_ROWS = 4
+_on_device = jax.jit(lambda arrays: arrays)
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,15 @@ class Runner:
         self.network, self.weights, self.placement = network, weights, placement
         self.ops = placement.ops(precision)
         self.programs = programs or Programs(placement)
-        self.cache = CacheManager(network.state_spec, self.ops.cache_dtype, self.programs, ring)
+        self._chunk_tokens = placement.pass_tokens // placement.replicas
+        self.cache = CacheManager(network.state_spec, self.ops, self.programs.run, self._chunk_tokens, ring)
+        self._placed: tuple[EditSet, Edits] = NO_EDITS, ()  # the latest edits, and their copy on the device
         self.draft: Runner | None = None  # a draft model's, which shares these programs
 
     def compile(
         self, program: Any, sequences: Sequence[CachedSequence], rows: int, *inputs: Any, **options: Hashable
     ) -> Any:
-        return self._compiled(program, self.cache.state(sequences, rows), *inputs, **options)
+        return self._compiled(program, self._edited(sequences), self.cache.state(sequences, rows), *inputs, **options)
 
     def run(
         self,
@@ -60,6 +64,7 @@ class Runner:
         rows: int,
         *inputs: Any,
         offsets: Any = 0,
+        counts: Any = LOOP_TOKENS,
         wait: bool = True,
         **options: Hashable,
     ) -> tuple[Any, Interval]:
@@ -67,14 +72,15 @@ class Runner:
 
         A speculative program returns the draft's state after those.
         Returns the results in host memory. The caller then tells `cache.extend` what each sequence was fed.
+        `counts` is the most tokens that it feeds each row. The sequences all have the same edits.
 
         A sequence may fill several rows, each of which starts `offsets` tokens past its end. Without `wait` the results
         are the device's, which may still be computing them, and `placement.read` waits for them.
         """
-        state = self.cache.state(sequences, rows).advanced(offsets)
-        compiled = self._compiled(program, state, *inputs, **options)
+        weights, state = self._edited(sequences), self.cache.state(sequences, rows, offsets + counts).advanced(offsets)
+        compiled = self._compiled(program, weights, state, *inputs, **options)
         start = time.perf_counter()
-        returned = compiled(self.weights, state, *inputs)
+        returned = compiled(weights, state, *inputs)
         results, state, *draft_state = returned if isinstance(returned, tuple) else (None, returned)
         self.cache.update(state)
         if self.draft and any(draft_state):
@@ -83,11 +89,15 @@ class Runner:
             results = self.placement.read(jax.block_until_ready((results, state))[0])
         return results, Interval(start, time.perf_counter())
 
+    def call(self, program: Any, *inputs: Any, **options: Hashable) -> Any:
+        """`program(network, ops, weights, *inputs)`, in host memory, for a program that needs no cache."""
+        return self.placement.read(self._compiled(program, self.weights, *inputs, **options)(self.weights, *inputs))
+
     def prefill(self, sequences: Sequence[CachedSequence]) -> tuple[Sequence[CachedSequence], Interval]:
         """Feeds the first few of the sequences a chunk of their plans, and returns which."""
         sequences = sequences[: PREFILL_ROWS * self.placement.replicas]
         tokens, counts = self._chunk(sequences)
-        _, interval = self.run(prefill, sequences, len(counts), tokens, counts)
+        _, interval = self.run(prefill, sequences, len(counts), tokens, counts, counts=counts)
         for sequence, row, count in zip(sequences, tokens, counts, strict=False):
             self.cache.extend(sequence, row[:count].tolist())
         return sequences, interval
@@ -95,12 +105,18 @@ class Runner:
     def compile_prefill(self, sequence: CachedSequence) -> None:
         self.compile(prefill, [sequence], 1, *self._chunk([sequence]))
 
-    def _compiled(self, program: Any, state: State, *inputs: Any, **options: Hashable) -> Any:
-        return self.programs.compile(program, self.weights, state, *inputs, static=(self.network, self.ops), **options)
+    def _compiled(self, program: Any, *arguments: Any, **options: Hashable) -> Any:
+        return self.programs.compile(program, *arguments, static=(self.network, self.ops), **options)
+
+    def _edited(self, sequences: Sequence[CachedSequence]) -> Weights:
+        wanted = sequences[0].edits
+        if wanted.edits and wanted != self._placed[0]:
+            leaves, tree = jax.tree.flatten(wanted.edits)
+            self._placed = wanted, jax.tree.unflatten(tree, self.programs.run(_on_device, leaves))
+        return with_edits(self.weights, self._placed[1] if wanted.edits else ())
 
     def _chunk(self, sequences: Sequence[CachedSequence]) -> tuple[np.ndarray, np.ndarray]:
-        replicas = self.placement.replicas
-        width = self.placement.pass_tokens // replicas
+        replicas, width = self.placement.replicas, self._chunk_tokens
         shape = (1, width) if len(sequences) == 1 else (PREFILL_ROWS * replicas, 2 * width // PREFILL_ROWS)
         tokens, counts = np.zeros(shape, np.int32), np.zeros(shape[0], np.int32)
         for row, sequence in enumerate(sequences):

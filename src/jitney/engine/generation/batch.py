@@ -10,6 +10,7 @@ from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.layer_times import time_layers
 from jitney.engine.device.runner import Runner
+from jitney.engine.edits import EditSet, GivenEdits
 from jitney.engine.generation.bursts import Bursts, Running, tokens_of
 from jitney.engine.generation.interrupts import on_interrupt
 from jitney.engine.generation.job import Job, OnToken, Prompt, encode_prompt
@@ -42,6 +43,7 @@ class Batch:
         *,
         parse_special: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        edits: GivenEdits = None,
         on_token: OnToken | None = None,
         cancel: threading.Event | None = None,
         timeout: float | None = None,
@@ -49,7 +51,8 @@ class Batch:
     ) -> Job:
         """Refuses a bad prompt or setting at once, and otherwise queues the turn."""
         encoded = encode_prompt(self._engine, prompt, parse_special, chat_template_kwargs)
-        return self.add(Job(self._engine, encoded, Settings.checked(**settings), on_token, cancel, timeout))
+        checked, edit_set = Settings.checked(**settings), EditSet.of(self._engine.model, edits)
+        return self.add(Job(self._engine, encoded, checked, on_token, cancel, timeout, edit_set))
 
     def add(self, job: Job) -> Job:
         self._waiting.append(job)
@@ -136,8 +139,11 @@ class Batch:
                 self._open(runner, job)
         while self._waiting and len(self._running) < self._bursts.rows and not self._waiting[0].poll():
             job = self._waiting[0]
+            # Edits apply to a whole forward, so a job with others waits until the batch is empty.
+            if self._running and job.edits != next(iter(self._running)).edits:
+                break
             # Waiting for another row's prefill lets samples of one prompt share its pages.
-            if self._running and runner.cache.awaits(job.prompt.tokens[:-1]):
+            if self._running and runner.cache.awaits(job.prompt.tokens[:-1], job.edits):
                 break
             if self._engine.trace and self._engine.trace.layers:
                 time_layers(runner, self._engine.trace, job.prompt.tokens)
@@ -145,7 +151,9 @@ class Batch:
             self._waiting.popleft()
 
     def _open(self, runner: Runner, job: Job) -> None:
-        sequence = runner.cache.open(job.tokens[:-1], job.limit - 1, mark=job.prompt.history, keep=self._bursts.rows)
+        sequence = runner.cache.open(
+            job.tokens[:-1], job.limit - 1, mark=job.prompt.history, keep=self._bursts.rows, edits=job.edits
+        )
         self._running[job] = runner, sequence
         job.reused = min(len(sequence.tokens), len(job.prompt.tokens))
         self._engine.witness("generate", job.prompt.tokens)

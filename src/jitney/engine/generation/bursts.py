@@ -10,9 +10,9 @@ import numpy as np
 from jitney.decode.loop import decode
 from jitney.decode.processors import Processors, starting_states
 from jitney.decode.rows import BURST, Emitted, Rows
+from jitney.engine.buckets import bucket
 from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
-from jitney.engine.device.programs import bucket
 from jitney.engine.device.runner import Interval, Runner
 from jitney.engine.generation.job import Job
 from jitney.engine.generation.rows import rows_of

@@ -10,6 +10,7 @@ from typing import Any
 from jitney.decode.processors import States
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.runner import Interval
+from jitney.engine.edits import NO_EDITS, EditSet
 from jitney.engine.generation.grammars import matcher_for
 from jitney.engine.generation.reply_grammar import reply_constraint
 from jitney.engine.generation.stops import StopMatcher, spelled_controls
@@ -29,15 +30,16 @@ def encode_prompt(
     parse_special: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     index: int | None = None,
+    answered: bool = True,
 ) -> ChatPrompt:
     """The ids of text, ids or chat messages, if they leave room to answer, and where a checkpoint would serve best."""
-    tokenizer, most = engine.model.tokenizer, engine.context - 1
+    tokenizer, most = engine.model.tokenizer, engine.context - answered
     name = "the prompt" if index is None else f"prompt {index}"
 
     def refusal(count: object) -> JitneyError:
         return JitneyError(
-            f"{name} has {count} tokens; with a context of {engine.context} it must have from 1 to {most}, "
-            "to leave room for an answer"
+            f"{name} has {count} tokens; with a context of {engine.context} it must have from 1 to {most}"
+            + ", to leave room for an answer" * answered
         )
 
     if isinstance(prompt, bytes | Mapping) or not (isinstance(prompt, ChatPrompt) or hasattr(prompt, "__len__")):
@@ -74,8 +76,9 @@ class Job:
         on_token: OnToken | None = None,
         cancel: threading.Event | None = None,
         timeout: float | None = None,
+        edits: EditSet = NO_EDITS,
     ) -> None:
-        self.prompt, self.settings = prompt, settings
+        self.prompt, self.settings, self.edits = prompt, settings, edits
         self.turn: Turn | None = None
         self.error: JitneyError | None = None
         self.processor_states: States | None = None

@@ -9,7 +9,7 @@ import numpy as np
 from jitney.decode.processors import ProcessorStates
 from jitney.decode.rows import Rows
 from jitney.decode.sampling import LogitBias, Penalties, Sampling
-from jitney.engine.device.programs import bucket
+from jitney.engine.buckets import bucket
 from jitney.engine.generation.grammars import constraints_of
 from jitney.engine.generation.job import Job
 from jitney.model.errors import JitneyError

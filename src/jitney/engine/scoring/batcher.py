@@ -18,6 +18,7 @@ from jitney.decode.scoring import teacher_force, teacher_force_logits
 from jitney.engine.cache.manager import CachedSequence, CacheManager, common_prefix
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.runner import Runner
+from jitney.engine.edits import EditSet
 from jitney.engine.results import Span
 from jitney.engine.scoring.budget import BatchLayout
 from jitney.model.errors import ComputeError
@@ -62,10 +63,18 @@ class Batcher:
     """Scores a list of spans, a batch at each `step`. The next batch is sent before the last one is read."""
 
     def __init__(
-        self, engine: Engine, spans: Sequence[Span], batch_size: int | None, *, top: int, groups: Groups, logits: bool
+        self,
+        engine: Engine,
+        spans: Sequence[Span],
+        batch_size: int | None,
+        *,
+        top: int,
+        groups: Groups,
+        logits: bool,
+        edits: EditSet,
     ) -> None:
         self._engine, self._spans, self._batch_size = engine, spans, batch_size
-        self._top, self._groups, self._logits = top, groups, logits
+        self._top, self._groups, self._logits, self._edits = top, groups, logits, edits
         # Of each unfinished span, the first token whose score has not been read.
         self._next = {index: span.first for index, span in enumerate(spans) if span.first < len(span.tokens)}
         self._runner: Runner | None = None
@@ -118,14 +127,15 @@ class Batcher:
             index = waiting.popleft()
             tokens = self._spans[index].tokens
             context = tokens[: self._next[index] - 1]
-            if len(context) >= PAGE and cache.awaits(context):
+            if len(context) >= PAGE and cache.awaits(context, self._edits):
                 put_off.append(index)
                 continue
             while unclosed and index not in self._put_off:
                 cache.close(unclosed.pop(0))
             self._engine.witness("score", tokens)
             mark = len(context) if len(context) >= PAGE else 0
-            new = _Open(index, tokens, cache.open(context, len(tokens) - 1, mark=mark, keep=layout.sequences))
+            sequence = cache.open(context, len(tokens) - 1, mark=mark, keep=layout.sequences, edits=self._edits)
+            new = _Open(index, tokens, sequence)
             rows += -(-new.left // layout.chunk)
             if ended:  # the others keep their rows, which on a mesh belong to a device
                 self._open[ended.pop(0)] = new
@@ -154,7 +164,7 @@ class Batcher:
                 offsets[row], counts[row] = start - held, count
                 skip[row] = min(max(len(each.sequence.plan) - start, 0), count)
                 owners.append(each)
-        run = partial(runner.run, offsets=offsets)
+        run = partial(runner.run, offsets=offsets, counts=counts)
         batch = [each.sequence for each in owners], rows
         if (skip == counts).all():  # context needs no output head
             results, interval = run(prefill, *batch, tokens[:, :-1], counts)

@@ -3,7 +3,6 @@
 Sizes follow from the memory that a device has, not from what is free just now, so a command repeats its shapes.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,10 +11,11 @@ from pathlib import Path
 import jax
 import psutil
 
+from jitney.engine.buckets import bucket
+from jitney.engine.cache.footprint import cache_bytes
 from jitney.engine.cache.manager import CHECKPOINTS
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import MeshPlacement
-from jitney.engine.device.programs import bucket
 from jitney.model.state import PAGE
 
 # For each copy of the model, on a CPU and on an accelerator. More than these gain nothing.
@@ -70,7 +70,7 @@ class BatchLayout:
 def token_budget(engine: Engine) -> int:
     """The most tokens in one forward: as many as fit beside the weights, with their cache and their activations."""
     placement, spare = engine.placement, _spare_bytes(engine)
-    cached = spare * CACHE_SHARE * PAGE / max(1, _cache_bytes(engine, pages=1, slots=0))
+    cached = spare * CACHE_SHARE * PAGE / max(1, cache_bytes(engine.network.state_spec, PAGE, slots=0))
     computed = spare * ACTIVATION_SHARE / (4 * ACTIVATION_WIDTHS * engine.model.config.width)
     passes = _power_of_two_below(min(cached, computed) * placement.replicas / placement.pass_tokens)
     return placement.pass_tokens * min(passes, CPU_PASSES if _on_cpu(engine) else ACCELERATOR_PASSES)
@@ -78,15 +78,9 @@ def token_budget(engine: Engine) -> int:
 
 def fitting_rows(engine: Engine, length: int) -> int:
     """How many sequences of `length` tokens fit side by side."""
-    each = _cache_bytes(engine, pages=length // PAGE + 1, slots=1 + CHECKPOINTS)
+    each = cache_bytes(engine.network.state_spec, length + 1, slots=1 + CHECKPOINTS)
     fitting = _power_of_two_below(_spare_bytes(engine) * CACHE_SHARE / each)
     return engine.placement.replicas * min(fitting, CPU_SEQUENCES if _on_cpu(engine) else ACCELERATOR_SEQUENCES)
-
-
-def _cache_bytes(engine: Engine, pages: int, slots: int) -> int:
-    spec = engine.network.state_spec
-    positions = pages * PAGE * sum(p.layers * p.kv_heads * (p.key_size + p.value_size) for p in spec.pools)
-    return 4 * (positions + slots * sum(layers * math.prod(shape) for _, layers, shape in spec.recurrent))
 
 
 def _spare_bytes(engine: Engine) -> int:

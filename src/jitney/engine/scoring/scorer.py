@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from jitney.decode.logprobs import Groups, TokenLogprobs
 from jitney.engine.device.engine import Engine
+from jitney.engine.edits import NO_EDITS, EditSet
 from jitney.engine.results import Scores, Span
 from jitney.engine.scoring.batcher import Batcher, ScoredPiece
 from jitney.engine.scoring.budget import fitting_rows, token_budget
@@ -36,6 +37,7 @@ class Scorer:
     precision: Precision
     top: int = 0
     groups: Groups = None  # for `Scores.group_logprobs`
+    edits: EditSet = NO_EDITS
     compile_s: float = field(default=0.0, init=False)
     score_s: float = field(default=0.0, init=False)
 
@@ -106,7 +108,9 @@ class Scorer:
         self, spans: Sequence[Span], batch_size: int | None, logits: bool
     ) -> Generator[list[ScoredPiece], None, None]:
         """The engine is free between batches, so what runs meanwhile may use the session too."""
-        batcher = Batcher(self.engine, spans, batch_size, top=self.top, groups=self.groups, logits=logits)
+        batcher = Batcher(
+            self.engine, spans, batch_size, top=self.top, groups=self.groups, logits=logits, edits=self.edits
+        )
         try:
             while batcher:
                 yield self.engine.step(self.precision, batcher.step)

@@ -1,0 +1,42 @@
+"""Checks the weights that a user puts in place of a model's own."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jitney.model.errors import JitneyError
+from jitney.model.model import Model
+from jitney.model.network import Weights
+from jitney.model.transformer import outline
+from jitney.model.weights.packed import Packed
+
+
+def check_replacement(weights: Weights, model: Model) -> None:
+    """Each weight must be like the model's own, or like that of the model loaded as float32."""
+    given, own, dense = map(_by_path, (weights, model.weights, outline(model.config)[0]))
+    for path in sorted(given.keys() | own.keys()):
+        new, old = given.get(path), own.get(path)
+        if _form(new) not in (_form(old), _form(dense.get(path, old))):
+            wanted = _describe(old) + (f", for which {_describe(dense[path])} may stand" if _is_packed(old) else "")
+            other = "packed in another way" if _is_packed(new) else _describe(new)
+            raise JitneyError(f"weights{path} is {other}, but in the model it is {wanted}")
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, Packed)
+
+
+def _by_path(weights: Weights) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(weights, is_leaf=_is_packed)}
+
+
+def _form(weight: Any) -> tuple[Any, list[str]]:
+    leaves, structure = jax.tree.flatten(weight)
+    return structure, list(map(_describe, leaves))
+
+
+def _describe(leaf: Any) -> str:
+    if leaf is None or _is_packed(leaf):
+        return "absent" if leaf is None else "packed"
+    return f"{getattr(leaf, 'dtype', type(leaf).__name__)}{list(np.shape(leaf))}"
