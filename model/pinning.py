@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jitney.model.errors import JitneyError
 from jitney.model.files.hf_folder import INDEX
-from jitney.model.files.locate import BESIDE_THE_WEIGHTS, locate
+from jitney.model.files.locate import beside_the_weights, locate
 from jitney.model.files.source import Source
 from jitney.model.loading import load, open_checkpoint
 from jitney.model.model import Model
@@ -39,7 +39,7 @@ def _files(path: Path, folder: Path) -> list[Path]:
     checkpoint = open_checkpoint(path)
     if not path.is_dir() and GgufTokenizer(checkpoint.metadata).unsupported() is None:
         return list(checkpoint.files)
-    beside = (folder / name for name in (*BESIDE_THE_WEIGHTS, INDEX))
+    beside = (folder / name for name in (*beside_the_weights([file.name for file in folder.iterdir()]), INDEX))
     return sorted({*checkpoint.files, *filter(Path.is_file, beside)})
 
 

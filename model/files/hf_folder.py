@@ -15,6 +15,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_JSON_BYTES = 64 << 20
+ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_COMPILED = "_orig_mod."  # torch.compile's wrapper, which stands in the names of all that it wraps
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -24,12 +26,20 @@ def open_folder(path: str | Path) -> Checkpoint:
     names = weight_files(folder)
     if not (folder / names[0]).exists() and names == [WEIGHTS]:
         raise _no_weights(folder)
+    if (folder / ADAPTER[0]).exists():
+        raise JitneyError(
+            f"{folder} holds a model and also an adapter ({ADAPTER[0]}), which transformers would apply. "
+            "Move the adapter's files to a folder of their own, and give that as --adapter if it should apply"
+        )
     config = read_json(folder / CONFIG)
     arrays: dict[str, StoredArray] = {}
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():
             raise JitneyError(f"shard {number} of {len(names)} is missing: {folder / name}")
-        shard = read_arrays(folder / name)
+        stored = read_arrays(folder / name)
+        shard = {key.replace(_COMPILED, ""): array for key, array in stored.items()}
+        if len(shard) < len(stored):
+            raise JitneyError(f"{folder / name} has a tensor both with and without {_COMPILED!r} in its name")
         if repeated := arrays.keys() & shard.keys():
             raise JitneyError(f"tensor {min(repeated)!r} is in {folder / name} and in an earlier shard too")
         arrays |= shard
@@ -71,6 +81,12 @@ def _no_weights(folder: Path) -> JitneyError:
     names = sorted(path.name for path in folder.glob("*"))
     if models := gguf_models(names):
         return JitneyError(f"{folder} has no {WEIGHTS}. Give the path of one of its GGUF files: {', '.join(models)}")
+    if ADAPTER[0] in names:
+        base = read_json(folder / ADAPTER[0]).get("base_model_name_or_path")
+        return JitneyError(
+            f"{folder} holds an adapter, not a model. Give its base model{f' ({base!r:.200})' * bool(base)}, "
+            "and this folder as --adapter"
+        )
     if pickles := [name for name in names if name.endswith(_PICKLES)]:
         return JitneyError(
             f"{folder} has weights only as pickles ({', '.join(pickles)}), which can run code when read. "

@@ -1,17 +1,20 @@
 """Finds the model that a user names, on disk or in the Hugging Face cache. Nothing here downloads."""
 
+import logging
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from jitney.model.errors import JitneyError
-from jitney.model.files.hf_folder import CONFIG, weight_files
+from jitney.model.files.hf_folder import ADAPTER, CONFIG, weight_files
+from jitney.model.files.hub_cache import MAIN, HubName
 from jitney.model.files.palette import PALETTE
 from jitney.model.files.shards import gguf_models, shard_names
 
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")  # The first that is there counts.
-BESIDE_THE_WEIGHTS = (
+_BESIDE_THE_WEIGHTS = (
     CONFIG,
     "generation_config.json",
     *TOKENIZERS,
@@ -22,26 +25,20 @@ BESIDE_THE_WEIGHTS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/((?:\w[^/]*/)*[^/]+\.gguf))?", re.ASCII)
+MORE_TEMPLATES = "additional_chat_templates"
 
 
-@dataclass(frozen=True)
-class HubName:
-    """A repository, or one GGUF file in it."""
-
-    repository: str
-    file: str | None = None
-
-    @classmethod
-    def parse(cls, name: str) -> "HubName | None":
-        if name in PALETTE:
-            return cls(PALETTE[name])
-        match = _HUB_NAME.fullmatch(name)
-        return cls(match[1], match[2]) if match else None
+def beside_the_weights(names: Collection[str]) -> list[str]:
+    """Those of a folder's files that loading reads, apart from the weights."""
+    unread = (*TOKENIZERS[2:], "merges.txt") if TOKENIZERS[0] in names else ()
+    return [name for name in _BESIDE_THE_WEIGHTS if name in names and name not in unread]
 
 
 def locate(model: str | Path) -> Path:
-    """The GGUF file or Hugging Face folder for a path, a palette alias, `owner/repo` or `owner/repo/file.gguf`."""
+    """The GGUF file or Hugging Face folder for a path, a palette alias, `owner/repo` or `owner/repo/file.gguf`.
+
+    All but a path may end in `@REVISION`: a branch, a tag or a commit.
+    """
     name = str(model)
     path = os.path.expanduser(name)
     return Path(path) if os.path.exists(path) else locate_cached(name)
@@ -51,41 +48,45 @@ def locate_cached(name: str) -> Path:
     hub = HubName.parse(name)
     if hub is None:
         raise _unknown(name)
-    folder = _snapshot(hub.repository)
-    if folder is None:
+    snapshots = hub.snapshots()
+    if not snapshots:
         if hub.repository.endswith(".gguf"):
             raise _unknown(name)
         raise _not_pulled(name, hub, hub.file or CONFIG)
+    file = hub.file or _only_gguf(hub, snapshots)
+    for folder in snapshots:
+        if not _missing(folder, file):
+            if folder != snapshots[0]:
+                _note_earlier(hub, folder.name)
+            return folder / shard_names(file)[0] if file else folder
+    raise _not_pulled(name, hub, _missing(snapshots[0], file)[0])
 
-    file = hub.file or _only_gguf(name, folder)
+
+def _missing(folder: Path, file: str | None) -> list[str]:
     if file:
         needed = shard_names(file)
+    elif (folder / ADAPTER[0]).exists() and not (folder / CONFIG).exists():
+        needed = list(ADAPTER)
     else:
         tokenizer = next((choice for choice in TOKENIZERS if (folder / choice).exists()), TOKENIZERS[0])
         needed = [CONFIG, *weight_files(folder), tokenizer]
-    for part in needed:
-        if not os.path.exists(folder / part):
-            raise _not_pulled(name, hub, part)
-    return folder / needed[0] if file else folder
+    return [part for part in needed if not os.path.exists(folder / part)]
 
 
-def _snapshot(repository: str) -> Path | None:
-    """Follows the cache's documented layout, since the hub's own look-up imports its whole HTTP client."""
-    from huggingface_hub import constants
-
-    root = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-    if not os.path.isfile(root / "refs" / "main"):
+def _only_gguf(hub: HubName, snapshots: list[Path]) -> str | None:
+    if any(any(folder.glob("*.safetensors")) for folder in snapshots):
         return None
-    return root / "snapshots" / (root / "refs" / "main").read_text().strip()
-
-
-def _only_gguf(name: str, folder: Path) -> str | None:
-    if any(folder.glob("*.safetensors")):
-        return None
-    models = gguf_models([path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")])
+    models = gguf_models([path.relative_to(one).as_posix() for one in snapshots for path in one.rglob("*.gguf")])
     if len(models) > 1:
-        raise JitneyError(f"several files of {name} are here. Name one: {', '.join(f'{name}/{m}' for m in models)}")
+        choices = ", ".join(str(replace(hub, file=model)) for model in models)
+        raise JitneyError(f"several files of {hub} are here. Name one: {choices}")
     return models[0] if models else None
+
+
+@cache  # A command looks its model up more than once.
+def _note_earlier(hub: HubName, commit: str) -> None:
+    message = "%s is from commit %s, and %s has moved on since: `jitney pull %s` updates it"
+    logging.getLogger("jitney").warning(message, hub, commit[:12], MAIN, hub)
 
 
 def _unknown(name: str) -> JitneyError:
@@ -97,7 +98,6 @@ def _unknown(name: str) -> JitneyError:
 
 
 def _not_pulled(name: str, hub: HubName, file: str) -> JitneyError:
-    lead = "" if name in PALETTE else f"there is no file or folder {name}, and "
-    return JitneyError(
-        f"{lead}{file} of {hub.repository} is not in the Hugging Face cache. To download it, run `jitney pull {name}`."
-    )
+    lead = "" if name.partition("@")[0] in PALETTE else f"there is no file or folder {name}, and "
+    absent = f"{file} of {replace(hub, file=None)} is not in the Hugging Face cache"
+    return JitneyError(f"{lead}{absent}. To download it, run `jitney pull {name}`.")

@@ -3,6 +3,8 @@
 import re
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+# Files that go with a model: a projector for images, an importance matrix, a head that predicts further tokens.
+_COMPANION = re.compile(r"mmproj[^/]*$|(^|/)(imatrix|mtp-)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 
 
 def shard_names(name: str) -> list[str]:
@@ -15,4 +17,4 @@ def shard_names(name: str) -> list[str]:
 
 def gguf_models(names: list[str]) -> list[str]:
     """The file to open for each GGUF model among `names`."""
-    return sorted({shard_names(name)[0] for name in names if name.endswith(".gguf")})
+    return sorted({shard_names(name)[0] for name in names if name.endswith(".gguf") and not _COMPANION.search(name)})

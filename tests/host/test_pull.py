@@ -1,6 +1,5 @@
 """`pull` against a stand-in for the hub's client, and `locate` on the cache that it fills."""
 
-import fnmatch
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,17 +10,23 @@ import pytest
 from huggingface_hub import constants, errors
 
 from jitney.model.errors import JitneyError
+from jitney.model.files.hub_cache import Origin
 from jitney.model.files.locate import locate
 from jitney.pull import pull
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+OLD = ["config.json", "vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja"]
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
 SPLIT = ["q8/m-00001-of-00002.gguf", "q8/m-00002-of-00002.gguf"]
+COMMITS = {"main": "0" * 40, "step8": "8" * 40, "refs/pr/1": "1" * 40}
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 REPOSITORIES = {
-    SMOL: [*SMALL, "model.safetensors", "pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "modeling.py"],
+    SMOL: [*SMALL, "model.safetensors", "pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "vocab.json"],
     "owner/sharded": [*SMALL, *SHARDS, "model.safetensors.index.json", "consolidated.safetensors"],
-    "owner/one": ["README.md", "config.json", "m[1].gguf"],
+    "owner/one": ["README.md", "config.json", "m[1].gguf", "mmproj-f16.gguf", "imatrix.gguf"],
+    "owner/lora": [*ADAPTER, "training_args.bin"],
+    "owner/old": [*OLD, "model.safetensors"],
     "owner/several": ["a.gguf", *SPLIT],
     "owner/pickled": [*SMALL, "pytorch_model.bin"],
     "owner/mute": ["config.json", "model.safetensors"],
@@ -30,22 +35,23 @@ REPOSITORIES = {
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    def model_info(repository):
+    def model_info(repository, revision):
         if repository not in REPOSITORIES:
             raise errors.RepositoryNotFoundError("404", response=MagicMock())
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in REPOSITORIES[repository]])
+        commits = [sha for sha in COMMITS.values() if sha.startswith(revision)] + [COMMITS.get(revision)]
+        if commits[0] is None:
+            raise errors.RevisionNotFoundError("404", response=MagicMock())
+        files = [SimpleNamespace(rfilename=name) for name in REPOSITORIES[repository]]
+        return SimpleNamespace(sha=commits[0], siblings=files)
 
-    def snapshot_download(repository, allow_patterns):
-        root = tmp_path / f"models--{repository.replace('/', '--')}"
-        names = [name for pattern in allow_patterns for name in fnmatch.filter(REPOSITORIES[repository], pattern)]
-        index = json.dumps({"weight_map": dict(enumerate(SHARDS))})
-        for name, content in {"refs/main": "0" * 40, **{f"snapshots/{'0' * 40}/{n}": index for n in names}}.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_text(content)
-        return str(root / "snapshots" / ("0" * 40))
+    def hf_hub_download(repository, name, revision):
+        path = tmp_path / f"models--{repository.replace('/', '--')}" / "snapshots" / revision / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"weight_map": dict(enumerate(SHARDS))}))
+        return str(path)
 
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -57,6 +63,8 @@ def cache(tmp_path, monkeypatch):
         ("smollm2-135m", [*SMALL, "model.safetensors"]),
         ("owner/sharded", [*SMALL, *SHARDS, "model.safetensors.index.json"]),
         ("owner/one", ["m[1].gguf"]),
+        ("owner/lora", ADAPTER),
+        ("owner/old", [*OLD, "model.safetensors"]),
         ("owner/several/a.gguf", ["a.gguf"]),
         (f"owner/several/{SPLIT[0]}", SPLIT),
         (f"owner/several/{SPLIT[1]}", SPLIT),
@@ -84,6 +92,9 @@ def test_the_hub_client_finds_the_same_file_in_the_cache():
         ("owner/mute", "has no tokenizer.json"),
         ("owner/absent", "no repository owner/absent"),
         ("smollm9", "aliases are qwen2.5-0.5b, .*smollm2-1.7b"),
+        ("owner/one@step9", "owner/one has no branch, tag or commit step9"),
+        ("owner/one@../../x", "is not a hub id"),
+        ("owner/several@step8", "several/a.gguf@step8"),
         ("owner/one/../../x.gguf", "is not a hub id"),
     ],
 )
@@ -137,3 +148,55 @@ def test_a_path_wins_over_an_alias(cache):
     pull("smollm2-135m")
     (cache / "smollm2-135m").mkdir()
     assert locate("smollm2-135m") == Path("smollm2-135m")
+
+
+def test_an_upstream_commit_hides_no_file_and_changes_no_quantization(monkeypatch, caplog):
+    first = pull("owner/several/a.gguf")
+    monkeypatch.setitem(COMMITS, "main", "2" * 40)
+    second = pull(f"owner/several/{SPLIT[0]}")
+    assert (locate("owner/several/a.gguf"), locate(f"owner/several/{SPLIT[0]}")) == (first, second)
+    assert "from commit 000000000000" in caplog.text
+    with pytest.raises(JitneyError, match="several files of owner/several are here"):
+        locate("owner/several")
+    assert pull("owner/several/a.gguf") == locate("owner/several/a.gguf") != first
+
+
+def test_a_folder_stays_in_use_when_another_program_moves_main(cache):
+    path = pull("smollm2-135m")
+    newer = Path(huggingface_hub.hf_hub_download(SMOL, "config.json", "2" * 40)).parent
+    (path.parents[1] / "refs" / "main").write_text(newer.name)
+    assert locate("smollm2-135m") == path
+
+
+def test_an_interrupted_download_leaves_the_earlier_model(monkeypatch):
+    path = pull("smollm2-135m")
+    monkeypatch.setitem(COMMITS, "main", "2" * 40)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", MagicMock(side_effect=OSError("disk full")))
+    assert pull("smollm2-135m") == locate("smollm2-135m") == path
+
+
+def test_a_projector_is_no_model():
+    path = pull("owner/one")
+    pull("owner/one/mmproj-f16.gguf")
+    assert locate("owner/one") == path
+
+
+@pytest.mark.parametrize(
+    ("revision", "commit"), [("step8", "8" * 40), ("refs/pr/1", "1" * 40), ("8" * 40, "8" * 40), ("8" * 7, "8" * 40)]
+)
+def test_a_revision_is_a_model_of_its_own(revision, commit):
+    main, other = pull("owner/several/a.gguf"), pull(f"owner/several/{SPLIT[0]}", revision)
+    name = f"owner/several@{revision}"
+    assert (locate("owner/several"), locate(name), locate(f"owner/several@{commit[:9]}")) == (main, other, other)
+    origin = Origin.of(name, other)
+    assert (origin, locate(origin.pinned())) == (Origin("owner/several", revision, commit, SPLIT[0]), other)
+    for absent in (f"owner/several/{SPLIT[0]}", f"owner/several/a.gguf@{revision}"):
+        with pytest.raises(JitneyError, match=f"`jitney pull {absent}`"):
+            locate(absent)
+
+
+def test_the_ways_to_name_a_revision():
+    assert pull("smollm2-135m@step8") == pull(SMOL, "step8") == locate(f"{SMOL}@step8") == locate("smollm2-135m@step8")
+    assert pull("owner/several@step8/a.gguf") == locate("owner/several/a.gguf@step8")
+    with pytest.raises(JitneyError, match="give one"):
+        pull("smollm2-135m@step8", "main")

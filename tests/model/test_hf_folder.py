@@ -121,3 +121,21 @@ def test_a_folder_without_safetensors_says_what_it_has(folder, name, message):
     (folder / WEIGHTS).rename(folder / name)
     with pytest.raises(JitneyError, match=message):
         open_folder(folder)
+
+
+def test_torch_compiles_prefix_is_dropped(folder):
+    save_file({"_orig_mod.a": ARRAYS["a"], "layers.0._orig_mod.b": ARRAYS["b"]}, folder / WEIGHTS)
+    assert open_folder(folder).tensors.keys() == {"a", "layers.0.b"}
+    save_file({"_orig_mod.a": ARRAYS["a"], "a": ARRAYS["a"]}, folder / WEIGHTS)
+    with pytest.raises(JitneyError, match="with and without '_orig_mod"):
+        open_folder(folder)
+
+
+def test_an_adapter_in_the_folder_is_never_passed_over(folder):
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "owner/base"}))
+    (folder / "training_args.bin").touch()
+    with pytest.raises(JitneyError, match="a model and also an adapter"):
+        open_folder(folder)
+    (folder / WEIGHTS).unlink()
+    with pytest.raises(JitneyError, match=r"an adapter, not a model.*owner/base.*--adapter"):
+        open_folder(folder)
