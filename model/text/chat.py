@@ -74,6 +74,8 @@ class Chat:
         for name, value in self._variables.items():
             if value not in (None, []) and name != "strftime_now" and name not in self.template:
                 yield f"the model's chat template does not use {name!r:.80}, so that changes nothing"
+        if "tool_calls" not in self.template and any(message.get("tool_calls") for message in messages):
+            yield "the model's chat template leaves a message's tool_calls out of the prompt"
         # Only these are ever skipped by real templates, and most conversations are spared another rendering.
         doubtful = {at for at, message in enumerate(messages) if message["role"] not in ("user", "assistant")}
         if doubtful:

@@ -34,7 +34,10 @@ class TooManyTokens(JitneyError):
 
     def __init__(self, count: str, most: int) -> None:
         super().__init__(f"the text has {count} tokens, and there is room for {most:,}")
-        self.count = count
+        self.count, self.most = count, most
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (self.count, self.most)
 
 
 class _Window(NamedTuple):

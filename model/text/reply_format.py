@@ -1,11 +1,10 @@
 """How chat models lay out a reply: where they reason, and how they call tools. The chat template tells which way."""
 
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jitney.model.text.tool_calls import CallSyntax, call_syntax_of
+from jitney.model.text.tool_calls import CallSyntax, Tools, call_syntax_of
 
 
 class Reasoning(NamedTuple):
@@ -63,18 +62,18 @@ class ReplyFormat:
 
     reasoning: Reasoning
     is_reasoning: bool  # The prompt has begun the reasoning.
-    may_reason: bool  # The template provides for reasoning, and the prompt has not ended it.
+    may_reason: bool  # The model provides for reasoning, and the prompt has not ended it.
     calls: CallSyntax | None  # None unless tools are offered, and in a known way.
-    tools: Sequence[Mapping[str, Any]]
+    tools: Tools
     # Whether reasoning and calls are taken out of the text. `<think>` is text, and can stay; other markers are not.
     apart: bool
     must_call: bool = False
     one_call: bool = False  # at most
 
     @staticmethod
-    def after(prompt: str, template: str, tools: Sequence[Mapping[str, Any]] | None) -> "ReplyFormat":
+    def after(prompt: str, template: str, tools: Tools | None, has_think_token: bool) -> "ReplyFormat":
         reasoning = reasoning_of(template)
-        provided = reasoning != THINK or "think>" in template
+        provided = reasoning != THINK or (has_think_token and "think>" in template)
         may_reason = provided and not reasoning.is_closed(prompt)
         calls = call_syntax_of(template) if tools else None
         return ReplyFormat(reasoning, reasoning.is_open(prompt), may_reason, calls, tools or (), reasoning != THINK)

@@ -29,6 +29,10 @@ class ScoredReply(NamedTuple):
 def scored_reply(chat: Chat, stop_ids: Collection[int]) -> ScoredReply:
     """Reasoning in a field of the message is context. Reasoning spelled in its content is scored, as content."""
     earlier, last = _divided(chat)
+    if last.get("tool_calls") and "tool_calls" not in chat.template:
+        raise JitneyError(
+            "the model's chat template has no place for the reply's tool_calls: write them as its content"
+        )
     reasoning, turns = reasoning_of(chat.template), _Turns(chat, earlier)
     prompt = chat.render(earlier, True)
     answer = {name: value for name, value in last.items() if name not in REASONING_FIELDS}

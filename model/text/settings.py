@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from jitney.model.errors import JitneyError
 from jitney.model.files.hf_folder import read_json
+from jitney.model.files.locate import MORE_TEMPLATES
 from jitney.model.text.vocabulary import Conventions, Vocabulary, spelled_endings
 
 _NAMES = ("bos", "eos", "unk", "pad")
-MORE_TEMPLATES = "additional_chat_templates"
 # Of generation_config.json: keys that say nothing about how tokens are chosen, and values that change nothing.
 _NOT_SAMPLING = re.compile(
     r"_.*|.*_version|(bos|eos|pad)_token_id|output_.*|return_.*|.*cache.*|.*compile.*|max_length"

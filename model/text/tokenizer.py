@@ -14,7 +14,7 @@ from jitney.model.text.detokenizer import Detokenizer, checked_id
 from jitney.model.text.markers import Splitter
 from jitney.model.text.messages import Message, checked_messages, normalized
 from jitney.model.text.piecewise import BLOCK, Offsets, Stretch, checked_text, collected, stretches
-from jitney.model.text.reply_format import ReplyFormat
+from jitney.model.text.reply_format import THINK, ReplyFormat
 from jitney.model.text.reply_reader import ReplyReader
 from jitney.model.text.scored_reply import format_1_reply, scored_reply
 from jitney.model.text.vocabulary import Conventions, Vocabulary
@@ -185,7 +185,7 @@ class Tokenizer:
         if not add_generation_prompt:
             return ChatPrompt(tokens, len(tokens))
         history = self._encode_rendered(chat, chat.render(chat.messages, False))
-        reply = ReplyFormat.after(text, chat.template, template_variables.get("tools"))
+        reply = ReplyFormat.after(text, chat.template, template_variables.get("tools"), self._has_think_token)
         return ChatPrompt(tokens, shared_length(history, tokens), reply)
 
     def encode_reply(
@@ -212,16 +212,25 @@ class Tokenizer:
             tokens = context + self._encode_rendered(chat, self._lead + reply.text, bos=False)[len(lead) :]
         return tokens, len(context)
 
-    def _chat(self, messages: Sequence[Message], fallback_chatml: bool, variables: Mapping[str, Any]) -> Chat:
+    def template_for(self, tools: Sequence[Any] | None = None, *, fallback_chatml: bool = False) -> str:
+        """The chat template that serves a conversation with these tools."""
         templates = self._conventions.chat_templates
-        template = templates.get("tool_use") if variables.get("tools") is not None else None
+        template = templates.get("tool_use") if tools is not None else None
         template = template or self.chat_template or (CHATML if fallback_chatml else None)
         if template is None and templates:
             raise JitneyError(f"this model has no default chat template, only {', '.join(map(repr, templates))}")
         if template is None:
             raise JitneyError("this model has no chat template: give it a plain prompt, or use an instruction model")
+        return template
+
+    def _chat(self, messages: Sequence[Message], fallback_chatml: bool, variables: Mapping[str, Any]) -> Chat:
+        template = self.template_for(variables.get("tools"), fallback_chatml=fallback_chatml)
         given = self._for_template(messages), checked_arguments(variables)
         return Chat(template, *given, self._conventions.spellings, self._special_markers)
+
+    @cached_property
+    def _has_think_token(self) -> bool:
+        return THINK.opening in self._vocabulary.pieces
 
     def _for_template(self, messages: Sequence[Message]) -> list[Message]:
         return list(map(normalized, checked_messages(messages)))

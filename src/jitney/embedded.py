@@ -107,7 +107,7 @@ class EmbeddedBackend:
         tokenizer = session.model.tokenizer
         stop = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
         turn = session.generate(
-            tokenizer.encode_chat(request.messages, fallback_chatml=True),
+            tokenizer.encode_chat(request.messages, fallback_chatml=True, most=session.context - 1),
             max_tokens=request.max_tokens,
             temperature=request.temperature,
             top_p=request.top_p,

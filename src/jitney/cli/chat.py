@@ -15,6 +15,7 @@ from jitney.cli import INTERRUPTED, options, output, turns
 from jitney.cli.groups import with_groups
 from jitney.cli.turn_options import Prompting, SamplingOptions, Serving
 from jitney.model.errors import JitneyError
+from jitney.model.text.piecewise import TooManyTokens
 
 if TYPE_CHECKING:
     from jitney.engine.results import Turn
@@ -35,9 +36,9 @@ def chat(
 ) -> None:
     """Talk to a model. By default at temperature 0.7 and top-p 0.9, for up to 1024 tokens an answer."""
     settings, first = sampling.settings(temperature=0.7, top_p=0.9, max_tokens=1024), prompting.text()
-    typed = sys.stdin.isatty()
+    typed, arguments = sys.stdin.isatty(), prompting.template_arguments()
     with serving.session(model, prompting.prompt_file) as session:
-        conversation = _Conversation(session, prompting.opening(), settings, show=not json)
+        conversation = _Conversation(session, prompting.opening(), arguments, settings, show=not json)
         if typed:
             output.note(f"[{HELP}]")
         if settings["temperature"]:
@@ -56,12 +57,19 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, session: "Session", opening: list[dict[str, str]], settings: dict[str, Any], show: bool) -> None:
+    def __init__(
+        self,
+        session: "Session",
+        opening: list[dict[str, str]],
+        arguments: dict[str, Any],
+        settings: dict[str, Any],
+        show: bool,
+    ) -> None:
         self._session, self._opening, self._settings, self._show = session, opening, settings, show
-        self._history = opening
+        self._history, self._arguments = opening, arguments
         self.turns: list[Turn] = []
         # A model without a template, or one that takes no system message, is refused before anything is typed.
-        session.model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
+        session.model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}], **arguments)
 
     @property
     def interrupted(self) -> bool:
@@ -79,16 +87,16 @@ class _Conversation:
     def _say(self, text: str) -> None:
         session, messages = self._session, [*self._history, {"role": "user", "content": text}]
         try:
-            prompt = session.model.tokenizer.encode_chat(messages)
-        except JitneyError as error:
-            output.note(f"[the message was not sent: {error}]")
-            return
-        if len(prompt.tokens) >= session.context:
+            prompt = session.model.tokenizer.encode_chat(messages, most=session.context - 1, **self._arguments)
+        except TooManyTokens as error:
             remedy = "Shorten it" if self._history == self._opening else "/clear starts a new conversation"
             output.note(
-                f"[the context is full, so the message was not sent: it needs {len(prompt.tokens)} tokens, "
+                f"[the context is full, so the message was not sent: it needs {error.count} tokens, "
                 f"and the context holds {session.context} with the answer. {remedy}.]"
             )
+            return
+        except JitneyError as error:
+            output.note(f"[the message was not sent: {error}]")
             return
         # Each turn has a seed of its own, so that the same question after /clear can have another answer.
         seed = (self._settings["seed"] + len(self.turns)) % 2**64

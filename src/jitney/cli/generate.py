@@ -37,13 +37,16 @@ def generate(
     many.refuse_without_prompts()
     if prompting.system is not None and not chat:
         raise JitneyError("--system needs --chat")
+    if prompting.chat_template_kwargs is not None and not chat:
+        raise JitneyError("--chat-template-kwargs needs --chat")
     settings, text = sampling.settings(), prompting.text() or ""
+    reading = {"parse_special": parse_special, "chat_template_kwargs": prompting.template_arguments()}
     if prompting.prompt_file is not None and text.endswith("\n") and not chat:
         output.note("notice: the file's last newline is part of the prompt")
 
     prompt = [*prompting.opening(), {"role": "user", "content": text}] if chat else text
     with serving.session(model, prompting.prompt_file) as session:
-        turn = turns.run_turn(session, prompt, show=not json, parse_special=parse_special, **settings)
+        turn = turns.run_turn(session, prompt, show=not json, **reading, **settings)
     if json:
         output.print_json(turns.record(turn))
     elif settings["logprobs"]:

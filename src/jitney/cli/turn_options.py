@@ -28,6 +28,7 @@ class Prompting:
     system: Annotated[
         str | None, Option("--system", "--system-prompt", metavar="TEXT", help="The chat's system message.")
     ] = None
+    chat_template_kwargs: options.ChatTemplateKwargs = None
     encoding: options.Encoding = "utf-8"
 
     def text(self) -> str | None:
@@ -36,6 +37,9 @@ class Prompting:
         if self.prompt is not None:
             raise JitneyError("give either --prompt or --prompt-file, not both")
         return files.read_text(self.prompt_file, self.encoding)
+
+    def template_arguments(self) -> dict[str, Any]:
+        return options.template_arguments(self.chat_template_kwargs)
 
     def opening(self) -> list[dict[str, str]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]

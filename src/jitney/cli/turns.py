@@ -1,5 +1,6 @@
 """Runs a turn for a command, and reports it."""
 
+import sys
 import threading
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -16,19 +17,37 @@ NO_SPECULATION = {"rounds": 0, "drafted": 0, "accepted": 0}
 
 
 def run_turn(session: "Session", prompt: Any, *, show: bool, **options: Any) -> "Turn":
-    """With `show`, the text goes to standard output as it comes. Ctrl-C ends the turn, as `cancelled`."""
-    cancel, shown = threading.Event(), 0
+    """With `show`, the text goes to standard output as it comes, and reasoning that is kept apart to standard error.
+
+    Ctrl-C ends the turn, as `cancelled`.
+    """
+    cancel, shown, reasoning = threading.Event(), 0, False
 
     def on_token(token: "Token") -> None:
-        nonlocal shown
+        nonlocal shown, reasoning
         if show:
+            if token.reasoning:
+                print(
+                    "[reasoning: " * (not reasoning) + output.printable(token.reasoning),
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                reasoning = True
+            if reasoning and token.text:
+                output.note("]")
+                reasoning = False
             output.write(token.text)
             shown += len(token.text)
 
     with on_interrupt(cancel.set):
         turn = session.generate(prompt, on_token=on_token, cancel=cancel, **options)
+    if reasoning:
+        output.note("]")
     if show:
         output.write(turn.text[shown:])
+        for call in turn.tool_calls or ():
+            output.note(f"[the model calls {call.name} with {output.to_json(call.arguments)}]")
     return turn
 
 

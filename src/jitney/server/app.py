@@ -3,12 +3,15 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
 from jitney.server import errors, gate
-from jitney.server.bodies import ChatBody, CompletionBody
+from jitney.server.bodies import CompletionBody
+from jitney.server.chat_bodies import ChatBody
+from jitney.server.chat_prompts import chat_prompt
 from jitney.server.choices import ChatChoice, EncodedPrompt, Json, TextChoice
 from jitney.server.errors import ApiError
 from jitney.server.exchange import Exchange
@@ -84,15 +87,14 @@ def create_app(worker: Worker, *, name: str, queue: int, api_key: str | None = N
 
 def _start_chat(exchange: Exchange, body: ChatBody) -> list[ChatChoice]:
     tokenizer, settings = exchange.tokenizer, body.settings()
-    messages = [message.for_template() for message in body.messages]
-    prompt = tokenizer.encode_chat(messages, **body.chat_template_kwargs.model_dump(exclude_none=True))
-    exchange.start([prompt], body.n, settings)
+    exchange.start([chat_prompt(body, tokenizer, exchange.most_tokens)], body.n, settings)
     return [ChatChoice(index, tokenizer, body.logprobs) for index in range(body.n)]
 
 
 def _start_text(exchange: Exchange, body: CompletionBody) -> list[TextChoice]:
     tokenizer = exchange.tokenizer
-    prompts = [tokenizer.encode(p, parse_special=body.parse_special) if isinstance(p, str) else p for p in body.prompt]
+    encode = partial(tokenizer.encode, parse_special=body.parse_special, most=exchange.most_tokens)
+    prompts = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompt]
     exchange.start(prompts, body.n, body.settings(), score=body.echo and body.wants_logprobs)
     choices: list[TextChoice] = []
     for given, order in zip(body.prompt, exchange.orders, strict=True):

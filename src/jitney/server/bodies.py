@@ -14,27 +14,25 @@ Many = Annotated[list[T], FailFast()]  # a million wrong items make one error, n
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
 
-# Features that the server lacks, with the values that leave them off.
+# Features that an endpoint lacks, with the values that leave them off.
 _OFF: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
     "suffix": ("",),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
-    "tool_calls": ([],),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "annotations": ([],),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
-# Parameters that cannot change an answer.
+# Parameters that cannot change an answer, and what clients leave in a message that they send back.
 _IGNORED = {
     "include_obfuscation",
+    "index",
     "metadata",
     "parallel_tool_calls",
+    "parsed",
+    "parsed_arguments",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
@@ -45,9 +43,10 @@ _IGNORED = {
     "user",
 }
 _SETTINGS = {"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "repeat_last_n", "stop", "ignore_eos"}
+_SETTINGS |= {"frequency_penalty", "presence_penalty", "logit_bias", "regex", "grammar"}
 
 
-class _Object(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     @model_validator(mode="before")
@@ -57,7 +56,7 @@ class _Object(BaseModel):
         if not isinstance(given, dict):
             return given
         present = {name: value for name, value in given.items() if value is not None}
-        known = cls.model_fields.keys() | _IGNORED
+        known = {field.alias or name for name, field in cls.model_fields.items()} | _IGNORED
         for name, value in present.items():
             if name not in known and value not in _OFF.get(name, ()):
                 only = f", except as {' or '.join(map(json.dumps, _OFF[name]))}" if name in _OFF else ""
@@ -66,11 +65,30 @@ class _Object(BaseModel):
         return present
 
 
-class StreamOptions(_Object):
+class StreamOptions(Strict):
     include_usage: bool = False
 
 
-class Body(_Object):
+class NamedSchema(Strict):
+    name: str = ""
+    description: str = ""
+    definition: Annotated[dict[str, Any], Field(alias="schema")]
+    strict: bool = True  # Every schema is enforced.
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def constraint(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ApiError(400, "the type json_schema and the field json_schema go together", param="response_format")
+        if self.json_schema is not None:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Body(Strict):
     """What both endpoints share."""
 
     model: str = ""
@@ -86,6 +104,12 @@ class Body(_Object):
     repeat_last_n: int = 64
     stop: Annotated[Many[Stop], Field(max_length=32)] = []
     ignore_eos: bool = False
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[str, float] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    regex: str | None = None
+    grammar: str | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -110,8 +134,9 @@ class Body(_Object):
     def wants_logprobs(self) -> bool: ...
 
     def settings(self) -> dict[str, Any]:
-        """The keywords of `Settings`."""
-        return {**self.model_dump(include=_SETTINGS), "seed": None if self.seed is None else self.seed % 2**64}
+        """The keywords of `Settings`. Clients of llama.cpp and vLLM send the seed -1 for a fresh one."""
+        seed = None if self.seed is None or self.seed == -1 else self.seed % 2**64
+        return {**self.model_dump(include=_SETTINGS), "seed": seed, "json_schema": self.response_format.constraint()}
 
 
 class CompletionBody(Body):
@@ -136,41 +161,6 @@ class CompletionBody(Body):
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "max_tokens": self.max_tokens, "top_logprobs": self.logprobs or 0}
-
-
-class Message(_Object):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Any  # the tokenizer checks it
-    name: str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        """Some templates skip a role that they do not know, and few know OpenAI's newer name for `system`."""
-        return {**self.model_dump(exclude_none=True), "role": "system" if self.role == "developer" else self.role}
-
-
-class TemplateVariables(_Object):
-    enable_thinking: bool | None = None
-
-
-class ChatBody(Body):
-    messages: Many[Message]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
-    chat_template_kwargs: TemplateVariables = TemplateVariables()
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs
-
-    def settings(self) -> dict[str, Any]:
-        budgets = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(budgets) > 1:
-            raise ApiError(400, "max_tokens and max_completion_tokens differ: give one", param="max_tokens")
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        return {**super().settings(), "max_tokens": next(iter(budgets), None), "top_logprobs": self.top_logprobs}
 
 
 def _is_ids(value: Any) -> bool:

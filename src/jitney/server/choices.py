@@ -1,7 +1,9 @@
 """One choice of an answer in OpenAI's two formats, whole or as the parts of a stream."""
 
 import codecs
+import json
 import math
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,6 +11,7 @@ from typing import Any
 
 from jitney.engine.results import Token, Turn
 from jitney.model.text.tokenizer import Tokenizer
+from jitney.model.text.tool_calls import ToolCall
 
 Json = dict[str, Any]
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -39,16 +42,27 @@ class ChatChoice:
         self._opened = False
 
     def whole(self, tokens: list[Token], turn: Turn) -> Json:
-        return self._choice({"message": {"role": "assistant", "content": turn.text, "refusal": None}}, tokens, turn)
+        message: Json = {"role": "assistant", "content": turn.text, "refusal": None}
+        if turn.reasoning:
+            message["reasoning_content"] = turn.reasoning
+        if turn.tool_calls:
+            message |= {"content": turn.text or None, "tool_calls": list(map(_call, turn.tool_calls))}
+        return self._choice({"message": message}, tokens, turn)
 
     def parts(self, tokens: list[Token], turn: Turn | None) -> Iterator[Json]:
+        """A call is sent only when it is whole, since one that turns out to be malformed could not be taken back."""
         if not self._opened:
             self._opened = True
             yield self._choice({"delta": {"role": "assistant", "content": ""}}, [])
         for token in tokens:
-            if token.text or self._logprobs:
-                yield self._choice({"delta": {"content": token.text}}, [token])
+            delta = {"reasoning_content": token.reasoning} if token.reasoning else {}
+            if token.text or (self._logprobs and not delta):
+                delta["content"] = token.text
+            if delta:
+                yield self._choice({"delta": delta}, [token])
         if turn is not None:
+            for index, call in enumerate(turn.tool_calls or ()):
+                yield self._choice({"delta": {"tool_calls": [{"index": index, **_call(call)}]}}, [])
             yield self._choice({"delta": {}}, [], turn)
 
     def _choice(self, content: Json, tokens: list[Token], turn: Turn | None = None) -> Json:
@@ -125,6 +139,12 @@ class TextChoice:
         return top
 
 
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    # Mistral's templates insist on nine letters or digits.
+    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
+
+
 def _spelling(data: bytes) -> str:
     try:
         return data.decode()
@@ -139,4 +159,6 @@ def _finite(logprob: float) -> float:
 def _finish_reason(turn: Turn | None) -> str | None:
     if turn is None:
         return None
-    return "stop" if turn.finish_reason == "stop" else "length"
+    if turn.finish_reason != "stop":
+        return "length"
+    return "tool_calls" if turn.tool_calls else "stop"

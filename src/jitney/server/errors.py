@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from jitney.model.errors import JitneyError
+from jitney.model.text.piecewise import TooManyTokens
 
 CLIENT_LEFT = 499  # nginx's status; nobody is left to read it
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
@@ -37,6 +38,11 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
     match error:
         case ApiError():
             known = error
+        case TooManyTokens():
+            message = (
+                f"the prompt has {error.count} tokens; with a context of {error.most + 1} it can have {error.most}"
+            )
+            known = ApiError(400, f"{message}, to leave room for an answer", code="context_length_exceeded")
         case JitneyError():
             known = ApiError(400, str(error))
         case HTTPException():

@@ -31,6 +31,7 @@ class Exchange:
         self.choices = 0  # its share of the server's capacity
         self.orders: list[Order] = []
         self.tokenizer = worker.session.model.tokenizer
+        self.most_tokens = worker.session.context - 1  # of a prompt
         self._worker = worker
         self._cancel = threading.Event()
         self._loop = asyncio.get_running_loop()
@@ -66,6 +67,8 @@ class Exchange:
             if news in heard:
                 # The worker goes on meanwhile. Once it has set the turn, it adds no more tokens.
                 turn = news.turn
+                if turn is not None and news.error:
+                    raise ApiError(400, str(news.error))
                 tokens = news.generated[heard[news] :]
                 heard[news] += len(tokens)
                 if turn is not None:

@@ -122,8 +122,8 @@ def test_a_spelled_control_token_stays_text_unless_asked(server):
 
 def test_what_is_off_or_cannot_change_the_answer_is_accepted(server):
     neutral = {"frequency_penalty": 0.0, "logit_bias": {}, "best_of": 1, "suffix": None, "user": "u", "stop": None}
-    plain = server.complete(prompt=PROMPT, seed=-1)["choices"]
-    assert server.complete(prompt=PROMPT, seed=-1, **neutral)["choices"] == plain
+    plain = server.complete(prompt=PROMPT, seed=-2)["choices"]
+    assert server.complete(prompt=PROMPT, seed=-2, **neutral)["choices"] == plain
 
 
 def test_models_and_health(official, server):

@@ -51,18 +51,18 @@ MALFORMED = [
     (TEXT, {"prompt": ["a", "b"], "n": 17}, "limit of 32"),
     (TEXT, {"prompt": "a", "best_of": 2}, "'best_of' is not supported, except as 1"),
     (TEXT, {"prompt": "a", "suffix": "z"}, "'suffix' is not supported"),
-    (TEXT, {"prompt": "a", "logit_bias": {"1": 5}}, "'logit_bias' is not supported"),
+    (TEXT, {"prompt": "a", "logit_bias": {"384": 5}}, "an id in logit_bias"),
     (TEXT, {"prompt": "a", "mirostat": 2}, "'mirostat' is not supported"),
-    (CHAT, {**HI, "frequency_penalty": 0.5}, "'frequency_penalty' is not supported"),
-    (CHAT, {**HI, "presence_penalty": 1}, "'presence_penalty' is not supported"),
-    (CHAT, {**HI, "tools": [{"type": "function"}]}, "'tools' is not supported"),
-    (CHAT, {**HI, "response_format": {"type": "json_object"}}, "'response_format' is not supported"),
-    (CHAT, {**HI, "chat_template_kwargs": {"bos_token": "x"}}, "'bos_token' is not supported"),
+    (CHAT, {**HI, "frequency_penalty": "much"}, "frequency_penalty"),
+    (CHAT, {**HI, "functions": [{"name": "f"}]}, "'functions' is not supported"),
+    (CHAT, {**HI, "tools": [{"type": "function"}]}, "tools.0.function"),
+    (CHAT, {**HI, "response_format": {"type": "json_schema"}}, "go together"),
+    (CHAT, {**HI, "chat_template_kwargs": {"bos_token": "x"}}, "does not use 'bos_token'"),
     (CHAT, {**HI, "max_completion_tokens": 5}, "differ"),
     (CHAT, {**HI, "top_logprobs": 2}, "needs logprobs"),
     (CHAT, {"messages": []}, "at least one"),
     (CHAT, {"messages": ["Hi"]}, "messages.0"),
-    (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "messages.0.role"),
+    (CHAT, {"messages": [{"role": "function", "content": "4"}]}, "messages.0.role"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content that is text"),
 ]
 
@@ -88,8 +88,8 @@ def test_a_bad_request_is_refused_with_its_cause(server, path, body, cause):
 
 def test_the_official_client_understands_refusals(official, server):
     with pytest.raises(openai.BadRequestError) as refused:
-        official.completions.create(model="tiny", prompt="a", presence_penalty=1)
-    assert (refused.value.param, refused.value.code) == ("presence_penalty", "unsupported_parameter")
+        official.completions.create(model="tiny", prompt="a", suffix="z")
+    assert (refused.value.param, refused.value.code) == ("suffix", "unsupported_parameter")
     with pytest.raises(openai.NotFoundError, match="only model here is"):
         official.models.retrieve("other")
     with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings"):
@@ -133,16 +133,16 @@ def test_a_client_that_leaves_frees_its_row(server, session, held, extra):
         connection.close()
         server.await_in_flight(0)
     server.complete(prompt="a", max_tokens=0)  # answered after the step that was held
-    assert len(steps) == 1
+    assert len(steps) == 1 + ("echo" in extra)  # scoring sends a chunk before it reads the one before
     assert pages_in_use(session) == 0
 
 
 def test_the_event_loop_answers_while_a_prompt_is_tokenized(server, monkeypatch):
     encode_chat, seen = Tokenizer.encode_chat, []
 
-    def asking(*arguments):
+    def asking(*arguments, **options):
         seen.append(server.ask("/health")[0])
-        return encode_chat(*arguments)
+        return encode_chat(*arguments, **options)
 
     monkeypatch.setattr(Tokenizer, "encode_chat", asking)
     assert (server.ask(CHAT, HI)[0], seen) == (200, [200])
@@ -164,6 +164,7 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, officia
     assert pages_in_use(session) == 0
 
 
+@pytest.mark.exhaustive
 def test_500_mixed_requests_leave_no_error_no_page_and_no_memory(server, session, capfd, caplog):
     oversized = b" " * (MOST_BODY_BYTES + 1)
 

@@ -101,7 +101,9 @@ def test_reasoning_in_the_content_is_scored(name):
     assert (context + scored).count("<think>\nHm.\n</think>\n\nAt six.<") == (context + scored).count("<think>") == 1
 
 
-def test_reasoning_that_the_template_would_drop_is_refused():
+def test_a_part_of_the_reply_that_the_template_would_drop_is_refused():
+    with pytest.raises(JitneyError, match="no place for the reply's tool_calls"):
+        divided("smollm3", [ASK, CALL], tools=TOOLS)
     with pytest.raises(JitneyError, match="no place for the reply's reasoning"):
         divided("llama3_1", [ASK, ANSWER | {"reasoning_content": "Hm."}])
 
