@@ -39,6 +39,7 @@ def translated(folder: Checkpoint, source: str) -> Checkpoint:
     hf.only("is_causal", True)
     model = translation.start(hf, folder.tensors, architecture.renames)
     architecture.translate(model)
+    architecture.permute(model)
     check_biases(model)
     if not folder.tensors:
         _outline_ends(model)

@@ -50,6 +50,7 @@ class Transformer(nn.Module):
     config: Config
     ops: Ops = XlaOps()
     long_rope: bool = False  # whether longrope's long factors apply
+    remat: bool = False  # a gradient keeps what enters each layer, and computes the layer again
 
     def __call__(
         self, tokens: Tokens, state: State | None = None, *, edits: Mapping[str, taps.EditFunction] | None = None
@@ -94,7 +95,8 @@ class Transformer(nn.Module):
         if not self.has_variable("params", "blocks"):
             self.scope.param("blocks", initial_stacks, self.config, init)
         blocks = self.get_variable("params", "blocks")
-        (y, cache), found = scan_layers(run, (x, state.cache), self.config, blocks, numbers)
+        each = jax.checkpoint(run, static_argnums=(0,)) if self.remat else run
+        (y, cache), found = scan_layers(each, (x, state.cache), self.config, blocks, numbers)
         return y, replace(state, cache=cache), found
 
     def head(self, hidden: Hidden, live: Live) -> Float[Array, "B T V"]:

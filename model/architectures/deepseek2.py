@@ -160,19 +160,19 @@ def _translate_experts(model: Translation) -> None:
 def update(model: Translation) -> None:
     """Folders and older GGUF files have one matrix from the latent vector to all heads' keys and values."""
     file = model.settings
-    if "attention.key_length_mla" in file:
-        return
+    suffix = "_mla" if "attention.key_length_mla" in file else ""
     heads, latent = file.integer("attention.head_count"), file.integer("attention.kv_lora_rank")
     keys, values, rotated = map(
-        file.integer, ("attention.key_length", "attention.value_length", "rope.dimension_count")
+        file.integer, (f"attention.key_length{suffix}", f"attention.value_length{suffix}", "rope.dimension_count")
     )
-    model.metadata |= {
-        "attention.head_count_kv": 1,
-        "attention.key_length": latent + rotated,
-        "attention.value_length": latent,
-        "attention.key_length_mla": keys,
-        "attention.value_length_mla": values,
-    }
+    if not suffix:
+        model.metadata |= {
+            "attention.head_count_kv": 1,
+            "attention.key_length": latent + rotated,
+            "attention.value_length": latent,
+            "attention.key_length_mla": keys,
+            "attention.value_length_mla": values,
+        }
     plain = keys - rotated
     for layer in model.layers():
         both = model.tensors.get(name := f"{layer}attn_kv_b.weight")

@@ -41,6 +41,7 @@ ARCHITECTURE = Architecture(
     configure=configure,
     model_types={"gpt2": {"tie_word_embeddings": True, "vocab_size": 50257}},
     translate=translate,
+    hf_layers="transformer.h",
     renames={
         "wte": "token_embd",
         "wpe": "position_embd",

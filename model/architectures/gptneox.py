@@ -27,7 +27,10 @@ def translate(model: Translation) -> None:
     hf_config.translate_activation(model, "hidden_act", "gelu")
     older = {"rope_theta": hf.raw("rotary_emb_base"), "partial_rotary_factor": hf.raw("rotary_pct")}
     translate_rope(model, rope_settings(Metadata({**hf.values, **older}, hf.source)), partial=True)
-    size = metadata["attention.key_length"]
+
+
+def permute(model: Translation) -> None:
+    size = model.head_size
 
     def by_part(rows: np.ndarray) -> np.ndarray:
         """Hugging Face has each head's query, key and value together; GGUF has all queries first."""
@@ -43,6 +46,8 @@ ARCHITECTURE = Architecture(
         "gpt_neox": {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "max_position_embeddings": 2048, "rotary_pct": 0.25}
     },
     translate=translate,
+    permute=permute,
+    hf_layers="gpt_neox.layers",
     renames={
         "embed_in": "token_embd",
         "embed_out": "output",

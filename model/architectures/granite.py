@@ -28,7 +28,6 @@ def configure(file: Hyperparameters) -> Config:
 
 def translate(model: Translation) -> None:
     hf_config.translate_decoder(model)
-    hf_config.interleave_rope(model)
     model.metadata |= {key: model.settings.number(name, 1) for key, name in _MULTIPLIERS.items()}
 
 
@@ -37,5 +36,6 @@ ARCHITECTURE = Architecture(
     configure=configure,
     model_types={"granite": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}},
     translate=translate,
+    permute=hf_config.interleave_rope,
     llama_cpp_reads=llama.BIASES,
 )

@@ -28,7 +28,6 @@ def configure(file: Hyperparameters) -> Config:
 def translate(model: Translation) -> None:
     hf = model.settings
     hf_config.translate_decoder(model)
-    hf_config.interleave_rope(model)
     if hf.raw("model_type") != "llama":
         hf.only("layer_types", None)
         hf_config.translate_window(model)
@@ -54,6 +53,7 @@ ARCHITECTURE = Architecture(
         "mixtral": _MISTRAL | _MIXTRAL,
     },
     translate=translate,
+    permute=hf_config.interleave_rope,
     renames={**hf_experts.RENAMES, "block_sparse_moe.gate": "ffn_gate_inp"},
     update=update,
     llama_cpp_reads=(LLAMA3_DIVISORS, *BIASES),

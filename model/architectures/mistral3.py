@@ -64,7 +64,6 @@ def translate(model: Translation) -> None:
     hf_config.translate_sizes(model)
     hf_config.translate_activation(model, "hidden_act", "silu")
     hf_config.translate_window(model)
-    hf_config.interleave_rope(model)
     rope, gain = rope_settings(hf), None
     if beta := rope.number("llama_4_scaling_beta", 0, low=0):
         model.metadata["attention.temperature_scale"] = beta
@@ -88,5 +87,6 @@ ARCHITECTURE = Architecture(
         }
     },
     translate=translate,
+    permute=hf_config.interleave_rope,
     llama_cpp_reads=(_STRENGTH,),
 )

@@ -97,6 +97,15 @@ def translate(model: Translation) -> None:
     }
     if value_size != key_size:
         model.metadata[OWN + "ssm_value_size"] = value_size
+    model.change(r"\.ssm_conv1d\.weight", squeezed)
+    model.change(r"\.ssm_a", lambda logs: computed(logs, lambda values: -np.exp(values), lambda rates: np.log(-rates)))
+    model.change(r"(?<!ssm_)norm\.weight", plus_one)
+
+
+def permute(model: Translation) -> None:
+    keys = ("ssm.group_count", "ssm.time_step_rank", "ssm.state_size")
+    key_heads, value_heads, key_size = (model.metadata[key] for key in keys)
+    value_size = model.metadata.get(OWN + "ssm_value_size", key_size)
 
     def in_turns(size: int, axis: int = 0, start: int = 0) -> Callable[[Tensor], Tensor]:
         """Value heads are grouped by their key head in Hugging Face's order. In GGUF's, key heads take turns."""
@@ -109,13 +118,10 @@ def translate(model: Translation) -> None:
 
         return move
 
-    model.change(r"\.ssm_conv1d\.weight", squeezed)
     model.change(r"\.(attn_qkv|ssm_conv1d)\.weight", in_turns(value_size, start=2 * key_heads * key_size))
     model.change(r"\.attn_gate\.weight", in_turns(value_size))
     model.change(r"\.ssm_out\.weight", in_turns(value_size, axis=1))
     model.change(r"\.ssm_(alpha\.weight|beta\.weight|dt\.bias|a)", in_turns(1))
-    model.change(r"\.ssm_a", lambda logs: computed(logs, lambda values: -np.exp(values)))
-    model.change(r"(?<!ssm_)norm\.weight", plus_one)
 
 
 ARCHITECTURE = Architecture(
@@ -123,6 +129,7 @@ ARCHITECTURE = Architecture(
     configure=configure,
     model_types={"qwen3_5_text": DEFAULTS, "qwen3_5": DEFAULTS},
     translate=translate,
+    permute=permute,
     renames={
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv",

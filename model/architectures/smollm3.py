@@ -27,7 +27,6 @@ def configure(file: Hyperparameters) -> Config:
 def translate(model: Translation) -> None:
     hf = model.settings
     hf_config.translate_decoder(model)
-    hf_config.interleave_rope(model)
     layers = model.metadata["block_count"]
     rotates = periodic(layers, hf.integer("no_rope_layer_interval", PERIOD))
     if "no_rope_layers" in hf:  # despite the name, 1 marks a layer with rope
@@ -43,4 +42,5 @@ ARCHITECTURE = Architecture(
     configure=configure,
     model_types={"smollm3": _DEFAULTS | {"tie_word_embeddings": True}},
     translate=translate,
+    permute=hf_config.interleave_rope,
 )

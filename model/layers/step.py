@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jitney.model.config import Config, LayerSpec
 from jitney.model.ops.base import Activation, Live, Ops
-from jitney.model.ops.fusion import Pending, Value, activated, evaluated
+from jitney.model.ops.fusion import Pending, Value, activated, evaluated, unfused
 from jitney.model.rope import Rope
 from jitney.model.taps import Taps
 
@@ -48,12 +48,20 @@ class Step:
         return self.ops.embed(self.weight(name, "kernel", rows, size), ids, self.live)
 
     def linear(self, name: str, x: Value, *shape: int, experts: Int[Array, "B T chosen"] | None = None) -> Pending:
-        """`x @ kernel.T + bias`. `shape` is the number of outputs, after the number of experts if there are any."""
+        """`x @ kernel.T + bias`. `shape` is the number of outputs, after the number of experts if there are any.
+
+        Where the weights hold an adapter's factors beside the kernel, `x @ lora_a.T @ lora_b.T` is added.
+        """
         x = evaluated(x)
         kernel = self.weight(name, "kernel", *shape, x.shape[-1])
-        biased = name in self.biases or "bias" in self.scope.get_variable("params", name)
-        bias = self.weight(name, "bias", *shape) if biased else None
-        return Pending(partial(self.ops.linear, x, kernel, self.live, bias=bias, experts=experts))
+        own = self.scope.get_variable("params", name)
+        bias = self.weight(name, "bias", *shape) if name in self.biases or "bias" in own else None
+        product = partial(self.ops.linear, live=self.live, experts=experts)
+        if "lora_a" not in own:
+            return Pending(partial(product, x, kernel, bias=bias))
+        down, up = own["lora_a"]["kernel"], own["lora_b"]["kernel"]
+        adapted = product(product(x, down), up, plus=product(x, kernel, bias=bias))
+        return Pending(partial(unfused, adapted, partial(self.ops.activate, live=self.live)))
 
     def norm(self, name: str, x: Value, epsilon: float | None = None) -> Float[Array, "B T ... C"]:
         x, centred = evaluated(x), self.config.centred_norms

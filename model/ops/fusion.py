@@ -53,3 +53,18 @@ def activated(x: Value, activation: Activation, alone: Callable[[Array, Activati
     if isinstance(x, Pending) and "activation" in x.takes:
         return x.then("activation", activation)
     return alone(evaluated(x), activation)
+
+
+def unfused(
+    y: Array,
+    alone: Callable[[Array, Activation], Array],
+    *,
+    activation: Activation = "identity",
+    times: Array | float | None = None,
+    plus: Array | None = None,
+) -> Array:
+    """The epilogue of a product that has been issued without it."""
+    y = y if activation == "identity" else alone(y, activation)
+    # The activation keeps XLA from fusing the product with a later sum, which it does in some programs only.
+    y = y if times is None else alone(y * times, "identity")
+    return y if plus is None else y + plus

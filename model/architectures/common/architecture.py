@@ -28,6 +28,10 @@ class Architecture:
     # For each Hugging Face model_type, the values that transformers gives to settings that config.json leaves out.
     model_types: Mapping[str, Mapping[str, Any]]
     translate: Callable[[Translation], None]
+    # Puts the rows and columns of Hugging Face's tensors in GGUF's order. It reads GGUF's metadata alone, since an
+    # adapter goes through it too, over a model that may have no config.json.
+    permute: Callable[[Translation], None] = lambda model: None
+    hf_layers: str = "model.layers"  # where transformers' module has its layers
     # Hugging Face's names within a layer, where they are not the usual ones.
     renames: Mapping[str, str] = field(default_factory=dict)
     fused: Callable[[LayerSpec], Sequence[Fused]] = lambda layer: ()

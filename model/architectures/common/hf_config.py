@@ -57,7 +57,7 @@ def check_biases(model: Translation) -> None:
 
 def interleave_rope(model: Translation) -> None:
     """Hugging Face rotates rows (i, i + pairs) of a head together. Some GGUF architectures make them neighbours."""
-    pairs = model.metadata["attention.key_length"] // 2
+    pairs = model.head_size // 2
 
     def move(rows: np.ndarray) -> np.ndarray:
         return rows.reshape(-1, 2, pairs, *rows.shape[1:]).swapaxes(1, 2)

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType
 
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
+from jitney.model.files.numbered import Elementwise, Numbered
 from jitney.model.metadata import Metadata
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer|gpt_neox)\.)*")
@@ -47,6 +48,11 @@ class Translation:
     metadata: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
+    @property
+    def head_size(self) -> int:
+        usual = self.metadata["embedding_length"] // self.metadata["attention.head_count"]
+        return self.metadata.get("attention.key_length", usual)
+
     def layers(self) -> list[str]:
         """How the names of each layer's tensors start, such as "blk.0."."""
         return list(dict.fromkeys(found[0] for name in self.tensors if (found := _BLOCK.match(name))))
@@ -68,17 +74,10 @@ class Translation:
 
 def start(hf: Metadata, tensors: Mapping[str, Tensor], renames: Mapping[str, str]) -> Translation:
     """Renames the tensors. One with an unknown name keeps it, and is refused later."""
-    names, translation = {**_NAMES, **renames}, Translation(hf, {})
+    translation = Translation(hf, {})
     for original, tensor in tensors.items():
-        name, prefix = _WRAPPERS.sub("", original), ""
-        if _SKIPPED.fullmatch(name):
-            continue
-        if layer := _LAYER.fullmatch(name):
-            name, prefix = layer[2], f"blk.{layer[1]}."
-        module, _, leaf = name.rpartition(".")
-        translation.add(
-            replace(tensor, name=prefix + names.get(name, f"{names[module]}.{leaf}" if module in names else name))
-        )
+        if name := gguf_name(original, renames):
+            translation.add(replace(tensor, name=name))
 
     found = translation.tensors
     if not hf.flag("tie_word_embeddings", False):
@@ -90,9 +89,29 @@ def start(hf: Metadata, tensors: Mapping[str, Tensor], renames: Mapping[str, str
     return translation
 
 
+def gguf_name(original: str, renames: Mapping[str, str]) -> str | None:
+    """None for a tensor that is no part of the text model."""
+    names, name, prefix = {**_NAMES, **renames}, _WRAPPERS.sub("", original), ""
+    if _SKIPPED.fullmatch(name):
+        return None
+    if layer := _LAYER.fullmatch(name):
+        name, prefix = layer[2], f"blk.{layer[1]}."
+    module, _, leaf = name.rpartition(".")
+    return prefix + names.get(name, f"{names[module]}.{leaf}" if module in names else name)
+
+
+def hf_name(name: str, renames: Mapping[str, str], hf_layers: str) -> str:
+    """The inverse of `gguf_name`."""
+    names, prefix = {ours: theirs for theirs, ours in {**_NAMES, **renames}.items()}, hf_layers.rpartition(".")[0] + "."
+    if block := _BLOCK.match(name):
+        name, prefix = name[block.end() :], hf_layers + block[0].removeprefix("blk")
+    module, _, leaf = name.rpartition(".")
+    return prefix * (module != "output") + names.get(name, f"{names.get(module, module)}.{leaf}")
+
+
 def reordered(tensor: Tensor, move: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> Tensor:
     """The same values in any other places. That would tear a quantized tensor's blocks, so it becomes float32."""
-    plain, target = computed(tensor, np.asarray) if tensor.quantized else tensor, shape or tensor.shape
+    plain, target = computed(tensor, np.asarray, np.asarray) if tensor.quantized else tensor, shape or tensor.shape
     return replace(plain, shape=target, read=lambda: np.ascontiguousarray(move(plain.read())).reshape(target))
 
 
@@ -107,12 +126,15 @@ def squeezed(filters: Tensor) -> Tensor:
     return reordered(filters, np.ravel, (shape[0], *shape[2:])) if shape[1:2] == (1,) else filters
 
 
-def computed(tensor: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+def computed(tensor: Tensor, function: Elementwise, inverse: Elementwise) -> Tensor:
+    """`function` of each value. Saving a model applies `inverse`."""
+    if isinstance(tensor, Numbered):
+        return replace(tensor, inverses=(inverse, *tensor.inverses))
     return replace(tensor, type=GGMLQuantizationType.F32, read=lambda: function(tensor.dense()), order=None)
 
 
 def plus_one(tensor: Tensor) -> Tensor:
-    return computed(tensor, lambda values: values + 1)
+    return computed(tensor, lambda values: values + 1, lambda values: values - 1)
 
 
 def constant(name: str, values: Any) -> Tensor:
