@@ -37,7 +37,7 @@ def time_layers(runner: Runner, trace: Trace, prompt: list[int]) -> None:
         if not tokens:
             continue
         ids = np.array([tokens], np.int32)
-        x, _ = runner.run(_embed, [sequence], 1, ids, counts=len(tokens))
+        x, _ = runner.run(_embed, [sequence], 1, ids, ahead=len(tokens))
         for number, spec in enumerate(runner.network.config.layer_specs):
             x, took = runner.run(_layer, [sequence], 1, ids, x, np.int32(number), spec=spec)
             trace.add(f"layer {number}", took.start, took.end, kind=spec.mixer.kind, phase=phase, tokens=len(tokens))

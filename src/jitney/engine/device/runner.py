@@ -64,7 +64,7 @@ class Runner:
         rows: int,
         *inputs: Any,
         offsets: Any = 0,
-        counts: Any = LOOP_TOKENS,
+        ahead: Any = LOOP_TOKENS,
         wait: bool = True,
         **options: Hashable,
     ) -> tuple[Any, Interval]:
@@ -72,12 +72,12 @@ class Runner:
 
         A speculative program returns the draft's state after those.
         Returns the results in host memory. The caller then tells `cache.extend` what each sequence was fed.
-        `counts` is the most tokens that it feeds each row. The sequences all have the same edits.
+        `ahead` is the most tokens that it feeds each row. The sequences all have the same edits.
 
         A sequence may fill several rows, each of which starts `offsets` tokens past its end. Without `wait` the results
         are the device's, which may still be computing them, and `placement.read` waits for them.
         """
-        weights, state = self._edited(sequences), self.cache.state(sequences, rows, offsets + counts).advanced(offsets)
+        weights, state = self._edited(sequences), self.cache.state(sequences, rows, offsets + ahead).advanced(offsets)
         compiled = self._compiled(program, weights, state, *inputs, **options)
         start = time.perf_counter()
         returned = compiled(weights, state, *inputs)
@@ -97,7 +97,7 @@ class Runner:
         """Feeds the first few of the sequences a chunk of their plans, and returns which."""
         sequences = sequences[: PREFILL_ROWS * self.placement.replicas]
         tokens, counts = self._chunk(sequences)
-        _, interval = self.run(prefill, sequences, len(counts), tokens, counts, counts=counts)
+        _, interval = self.run(prefill, sequences, len(counts), tokens, counts, ahead=counts)
         for sequence, row, count in zip(sequences, tokens, counts, strict=False):
             self.cache.extend(sequence, row[:count].tolist())
         return sequences, interval

@@ -164,7 +164,7 @@ class Batcher:
                 offsets[row], counts[row] = start - held, count
                 skip[row] = min(max(len(each.sequence.plan) - start, 0), count)
                 owners.append(each)
-        run = partial(runner.run, offsets=offsets, counts=counts)
+        run = partial(runner.run, offsets=offsets, ahead=counts)
         batch = [each.sequence for each in owners], rows
         if (skip == counts).all():  # context needs no output head
             results, interval = run(prefill, *batch, tokens[:, :-1], counts)
