@@ -38,6 +38,7 @@ nav:
       - commands.md
       - python.md
       - models.md
+      - hub.md
       - tokenizers.md
   - Generating:
       - speculation.md
@@ -55,3 +56,4 @@ nav:
       - api.md
       - flags.md
       - architecture.md
+      - upgrading.md

@@ -1,9 +1,11 @@
 """Measures `jitney serve`, which it starts on a free port of 127.0.0.1.
 
     python experiments/server.py throughput MODEL.gguf
+    python experiments/server.py huge MODEL.gguf
     python experiments/server.py lm-eval MODEL --tokenizer FOLDER --text wiki.test.raw
 
 `throughput` sends eight seeded chats one by one and then together, and compares the texts and the tokens per second.
+`huge` sends six prompts of 4 MB at once, and reports the server's memory and how long a small request takes meanwhile.
 `lm-eval` runs one set of tasks through the harness's `local-completions` and the model of `jitney eval`, and
 compares every request's result. It needs `lm-eval[api]` and transformers. Other flags go to `jitney serve`.
 """
@@ -16,6 +18,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,13 +27,15 @@ from pathlib import Path
 from typing import Any
 
 import openai
+import psutil
 
 JITNEY = str(Path(sys.executable).with_name("jitney"))
 TOPICS = ("rivers", "glaciers", "bread", "chess", "bees", "bridges", "comets", "violins")
 
 
 @contextmanager
-def served(model: str, flags: list[str]) -> Iterator[str]:
+def served(model: str, flags: list[str]) -> Iterator[tuple[str, int]]:
+    """Its address and its process id."""
     started = time.perf_counter()
     with subprocess.Popen([JITNEY, "serve", model, "--port", "0", *flags], stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr is not None
@@ -37,7 +43,7 @@ def served(model: str, flags: list[str]) -> Iterator[str]:
             for line in server.stderr:
                 if url := re.search(r"http://\S+", line):
                     print(f"listening after {time.perf_counter() - started:.1f} s")
-                    yield url[0]
+                    yield url[0], server.pid
                     return
                 print(line, end="", file=sys.stderr)
             raise SystemExit("the server did not start")
@@ -70,6 +76,41 @@ def throughput(url: str, tokens: int, repeats: int) -> bool:
         print(f"one at a time {one:.1f} tokens/s, eight together {eight:.1f} tokens/s: {eight / one:.2f}x")
     print(f"median {statistics.median(ratios):.2f}x; the texts are {'the same' if same else 'DIFFERENT'}")
     return same
+
+
+def huge(url: str, server: psutil.Process, repeats: int) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(path: str, body: bytes) -> tuple[int, float]:
+        start = time.perf_counter()
+        try:
+            status = direct.open(urllib.request.Request(url + path, body, {"Content-Type": "application/json"})).status
+        except urllib.error.HTTPError as error:
+            status = error.code
+        return status, time.perf_counter() - start
+
+    def requests(text: str) -> list[tuple[str, bytes]]:
+        chat = {"messages": [{"role": "user", "content": text}]}
+        bodies = {"/completions": {"prompt": text}, "/chat/completions": chat}
+        return [(path, json.dumps(body | {"max_tokens": 1}).encode()) for path, body in bodies.items()]
+
+    small, refused = requests("The ferry left")[0], True
+    post(*small)
+    before = peak = server.memory_info().rss
+    for unit in ("The ferry left at nine. ", "a", " ", "<|im_end|>"):
+        alone, beside, large = [], [], requests(unit * (4_000_000 // len(unit))) * 3
+        for _ in range(repeats):
+            alone.append(post(*small)[1])
+            with ThreadPoolExecutor(7) as pool:
+                answers = [pool.submit(post, *request) for request in (*large, small)]
+                while not all(answer.done() for answer in answers):
+                    peak = max(peak, server.memory_info().rss)
+                    time.sleep(0.002)
+            refused &= [answer.result()[0] for answer in answers] == [400] * 6 + [200]
+            beside.append(answers[-1].result()[1])
+        times = f"{statistics.median(alone):.3f} s alone and {statistics.median(beside):.3f} s beside them"
+        print(f"six prompts of {unit!r}: a one-token request takes {times}; grown by {(peak - before) / 1e6:.0f} MB")
+    return refused
 
 
 def write_tasks(folder: Path, text: Path, count: int) -> list[str]:
@@ -121,7 +162,7 @@ def lm_eval(url: str, options: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("study", choices=["throughput", "lm-eval"])
+    parser.add_argument("study", choices=["throughput", "huge", "lm-eval"])
     parser.add_argument("model")
     parser.add_argument("--precision", default="fast")
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
@@ -132,7 +173,9 @@ def main() -> int:
     options, flags = parser.parse_known_args()
     if options.study == "lm-eval" and not (options.tokenizer and options.text):
         parser.error("lm-eval needs --tokenizer and --text")
-    with served(options.model, ["--precision", options.precision, *flags]) as url:
+    with served(options.model, ["--precision", options.precision, *flags]) as (url, pid):
+        if options.study == "huge":
+            return not huge(url, psutil.Process(pid), options.repeats)
         if options.study == "throughput":
             return not throughput(url, options.tokens, options.repeats)
         return not lm_eval(url, options)

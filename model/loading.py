@@ -8,6 +8,7 @@ from jitney.model.config import Config
 from jitney.model.conventions import open_model
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint
+from jitney.model.files.hub_cache import Origin
 from jitney.model.files.locate import locate
 from jitney.model.model import Model
 from jitney.model.plan import plan_of
@@ -33,8 +34,8 @@ def load(model: str | Path, *, dtype: str | None = None, tokenizer: str | Path |
     text = tokenizer_for(path, metadata, tokenizer)
     weights = tree.build(plan.entries, plan.tensors, dense=dtype is not None)
     notices = _expansion_notices(expanded) + plan.notices + text.notices
-    seconds = time.perf_counter() - started
-    return Model(plan.config, weights, text, path, checkpoint.files, checkpoint.metadata, notices, seconds)
+    seconds, origin = time.perf_counter() - started, Origin.of(model, path)
+    return Model(plan.config, weights, text, path, checkpoint.files, checkpoint.metadata, notices, seconds, origin)
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:

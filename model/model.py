@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jitney.model.config import Config
+from jitney.model.files.hub_cache import Origin
 from jitney.model.network import Network, Weights
 from jitney.model.taps import TapShapes
 from jitney.model.text.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ class Model:
     metadata: Mapping[str, Any] = field(repr=False)  # in GGUF's terms, also for a Hugging Face folder
     notices: tuple[str, ...]
     load_s: float
+    origin: Origin | None = None  # on the Hugging Face hub, if it was pulled
 
     @property
     def default_context(self) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from jitney.model.errors import JitneyError
 from jitney.model.files.hf_folder import INDEX
+from jitney.model.files.hub_cache import Origin
 from jitney.model.files.locate import beside_the_weights, locate
 from jitney.model.files.source import Source
 from jitney.model.loading import load, open_checkpoint
@@ -32,7 +33,8 @@ def load_pinned(model: str | Path) -> tuple[Model, dict[str, str]]:
             loaded = load(Path(private) / path.relative_to(folder))
         except JitneyError as error:
             raise JitneyError(str(error).replace(private, str(folder))) from error
-    return replace(loaded, path=path, files=tuple(folder / file.name for file in loaded.files)), hashes
+    files = tuple(folder / file.name for file in loaded.files)
+    return replace(loaded, path=path, files=files, origin=Origin.of(model, path)), hashes
 
 
 def _files(path: Path, folder: Path) -> list[Path]:

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,7 @@ def model_record(session: Session, *, format_1: bool = False) -> JsonObject:
     as_stored = session.weights is model.weights and any(isinstance(leaf, Packed) for leaf in leaves)
     return {
         "path": str(model.path.absolute()),
+        **({"revision": asdict(model.origin)} if model.origin and not format_1 else {}),
         "architecture": model.config.architecture,
         "weights": start_hashing(model).result(),
         "weights_in_memory": None if as_stored else _arrays_digest(jax.tree.leaves(session.weights)),
@@ -128,7 +129,9 @@ class Difference:
         return f"{self.name} was {_brief(self.recorded)} and is now {_brief(self.found)}"
 
 
-def differences(recorded: JsonObject, found: JsonObject, ignore: Collection[str] = ("path",)) -> list[Difference]:
+def differences(
+    recorded: JsonObject, found: JsonObject, ignore: Collection[str] = ("path", "revision")
+) -> list[Difference]:
     """Every value that differs, apart from those under a key in `ignore`, at any depth."""
     old, new = dict(flattened(recorded, ignore)), dict(flattened(found, ignore))
     return [Difference(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]

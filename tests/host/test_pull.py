@@ -1,6 +1,7 @@
 """`pull` against a stand-in for the hub's client, and `locate` on the cache that it fills."""
 
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -9,10 +10,13 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
+import jitney
 from jitney.model.errors import JitneyError
 from jitney.model.files.hub_cache import Origin
 from jitney.model.files.locate import locate
 from jitney.pull import pull
+from jitney.receipts import model_record
+from support.data import TINY
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -200,3 +204,15 @@ def test_the_ways_to_name_a_revision():
     assert pull("owner/several@step8/a.gguf") == locate("owner/several/a.gguf@step8")
     with pytest.raises(JitneyError, match="give one"):
         pull("smollm2-135m@step8", "main")
+
+
+def test_a_receipt_records_the_revision(cache):
+    shutil.copyfile(TINY / "llama" / "model.gguf", pull("owner/one@step8"))
+    record = model_record(jitney.Session(jitney.load("owner/one@step8")))
+    assert record["revision"] == {
+        "repository": "owner/one",
+        "revision": "step8",
+        "commit": "8" * 40,
+        "file": "m[1].gguf",
+    }
+    assert "revision" not in model_record(jitney.Session(jitney.load(TINY / "llama" / "model.gguf")))

@@ -155,5 +155,5 @@ def _compared(
 
 def _names(models: Sequence[Model]) -> list[str]:
     """Short names, where those tell them apart."""
-    names = [model_name(model.path.absolute()) for model in models]
+    names = [model_name(model.path.absolute(), model.origin.revision if model.origin else "main") for model in models]
     return names if len(set(names)) == len({model.path for model in models}) else [str(m.path) for m in models]

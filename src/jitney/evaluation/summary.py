@@ -27,7 +27,8 @@ def describe(receipt: dict[str, Any]) -> str:
     return f"{', '.join(parts)}: {scored['tokens']:,} tokens in {windows}"
 
 
-def model_name(path: str | PurePath) -> str:
-    """A file's own name, and a repository's for a folder in the Hugging Face cache."""
+def model_name(path: str | PurePath, revision: str = "main") -> str:
+    """A file's own name, and a repository's for a folder in the Hugging Face cache, with any revision."""
     path = PurePath(path)
-    return path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else path.name
+    name = path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else path.name
+    return name if revision == "main" else f"{name}@{revision}"

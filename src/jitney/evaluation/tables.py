@@ -71,7 +71,7 @@ def _rows(saved: Saved) -> list[JsonObject]:
 
 def _of_perplexity(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObject]:
     yield {
-        "model": model_name(receipt["model"]["path"]),
+        "model": _model(receipt["model"]),
         "text": _file_names(receipt["text"]),
         "perplexity": result["perplexity"],
         "95% interval": _pair(result["interval"]),
@@ -103,7 +103,7 @@ def _of_comparison(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObje
 def _of_job(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObject]:
     tokens = result["tokens"]
     yield {
-        "model": model_name(receipt["model"]["path"]),
+        "model": _model(receipt["model"]),
         "input": _file_names(receipt["input"]),
         **{name: result[name] for name in ("rows", "errors", "truncated", "tokens")},
         "logprob": result["logprob"] if tokens else None,
@@ -118,7 +118,7 @@ def _of_eval(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObject]:
             if filter_ and not metric.endswith("_stderr") and isinstance(value, int | float):
                 error = metrics.get(f"{metric}_stderr,{filter_}")
                 yield {
-                    "model": model_name(receipt["model"]["path"]),
+                    "model": _model(receipt["model"]),
                     "task": task,
                     "shots": result.get("n-shot", {}).get(task),
                     "metric": metric if filter_ == "none" else key,
@@ -192,3 +192,7 @@ def _csv(rows: Sequence[JsonObject]) -> str:
     lines, text = [dict(cells(row)) for row in rows], io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([lines[0], *(line.values() for line in lines)])
     return text.getvalue()
+
+
+def _model(record: JsonObject) -> str:
+    return model_name(record["path"], record.get("revision", {}).get("revision", "main"))

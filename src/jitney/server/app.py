@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
 from jitney.server import errors, gate
-from jitney.server.bodies import CompletionBody
+from jitney.server.bodies import Body, CompletionBody
 from jitney.server.chat_bodies import ChatBody
 from jitney.server.chat_prompts import chat_prompt
 from jitney.server.choices import ChatChoice, EncodedPrompt, Json, TextChoice
@@ -17,6 +18,11 @@ from jitney.server.errors import ApiError
 from jitney.server.exchange import Exchange
 from jitney.server.replies import Reply
 from jitney.server.worker import Worker
+
+B = TypeVar("B", bound=Body)
+Choices = Sequence[ChatChoice | TextChoice]
+
+LARGE_BYTES = 1 << 16
 
 
 def create_app(worker: Worker, *, name: str, queue: int, api_key: str | None = None) -> FastAPI:
@@ -27,6 +33,8 @@ def create_app(worker: Worker, *, name: str, queue: int, api_key: str | None = N
     session, capacity = worker.session, worker.rows + queue
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jitney"}
     in_flight: set[Exchange] = set()
+    # Large bodies are parsed and tokenized one at a time, which bounds their memory and lets small ones go past.
+    large = ThreadPoolExecutor(1, "jitney-large-requests")
 
     async def authorize(request: Request) -> None:
         gate.authorize(request, api_key)
@@ -53,17 +61,23 @@ def create_app(worker: Worker, *, name: str, queue: int, api_key: str | None = N
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
 
+    async def answer(
+        request: Request, exchange: Exchange, kind: type[B], start: Callable[[Exchange, B], Choices]
+    ) -> Response:
+        data = await gate.read_body(request)
+        work = partial(asyncio.get_running_loop().run_in_executor, large if len(data) > LARGE_BYTES else None)
+        body = await work(kind.parse, data)
+        del data
+        admit(exchange, body.choices)
+        return await Reply(exchange, await work(start, exchange, body), name, body).response(request)
+
     @v1.post("/chat/completions")
     async def chat(request: Request, exchange: Annotated[Exchange, Depends(open_exchange)]) -> Response:
-        body = await asyncio.to_thread(ChatBody.parse, await gate.read_body(request))
-        admit(exchange, body.n)
-        return await Reply(exchange, await asyncio.to_thread(_start_chat, exchange, body), name, body).response(request)
+        return await answer(request, exchange, ChatBody, _start_chat)
 
     @v1.post("/completions")
     async def complete(request: Request, exchange: Annotated[Exchange, Depends(open_exchange)]) -> Response:
-        body = await asyncio.to_thread(CompletionBody.parse, await gate.read_body(request))
-        admit(exchange, len(body.prompt) * body.n)
-        return await Reply(exchange, await asyncio.to_thread(_start_text, exchange, body), name, body).response(request)
+        return await answer(request, exchange, CompletionBody, _start_text)
 
     @v1.get("/models")
     async def models() -> Json:

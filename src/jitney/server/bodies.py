@@ -117,7 +117,7 @@ class Body(Strict):
         return [given] if isinstance(given, str) else given
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytearray) -> Self:
         try:
             return cls.model_validate(pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False))
         except ValidationError as error:
@@ -128,6 +128,10 @@ class Body(Strict):
             raise ApiError(400, f"{place}: {message}", param=str(first["loc"][0])) from None
         except ValueError as error:
             raise ApiError(400, f"the body is not JSON: {error}") from None
+
+    @property
+    def choices(self) -> int:
+        return self.n
 
     @property
     @abstractmethod
@@ -154,6 +158,10 @@ class CompletionBody(Body):
         if isinstance(given, list) and all(isinstance(item, str) or _is_ids(item) for item in given):
             return given
         raise ValueError("it must be text, a list of token ids, or a list of either")
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompt) * self.n
 
     @property
     def wants_logprobs(self) -> bool:

@@ -21,14 +21,14 @@ def authorize(request: Request, api_key: str | None) -> None:
         raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytearray:
     """Starlette's own limit would answer in plain text, which OpenAI's clients cannot read."""
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         _check_size(len(body))
-    return bytes(body)
+    return body
 
 
 def _check_size(size: int) -> None:
