@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jitney.model.config import Config, LayerSpec
+from jitney.model.weights.apart import Apart
 from jitney.model.weights.packed import Packed
 
 Weights = dict[str, Any]
@@ -42,6 +43,8 @@ def scan_layers(
     run_layer: RunLayer[Carry], carry: Carry, config: Config, blocks: Weights, layers: range
 ) -> tuple[Carry, dict[tuple[int, ...], Any]]:
     """Runs `layers` in order. With the carry comes, for each group of layers, what they found, stacked."""
+    if any(isinstance(leaf, Apart) for leaf in jax.tree.leaves(blocks, is_leaf=_is_packed)):
+        return _one_by_one(run_layer, carry, config, blocks, layers)
 
     def scan_run(spec: LayerSpec, carry: Carry, run: tuple[Array, Weights]) -> tuple[Carry, Any]:
         def one(carry: Carry, own: tuple[Array, Weights]) -> tuple[Carry, Any]:
@@ -68,10 +71,11 @@ def scan_layers(
 
 
 def layer_weights(
-    config: Config, blocks: Weights, spec: LayerSpec, number: Int[Array, ""], arrays: Weights | None = None
+    config: Config, blocks: Weights, spec: LayerSpec, number: Int[Array, ""] | int, arrays: Weights | None = None
 ) -> Weights:
     """One layer's weights. A packed stack is only addressed, since slicing would copy it; `arrays` are the others."""
-    stacks, index = _stacks(config, blocks, spec), jnp.asarray(_indices(config))[number]
+    stacks, indices = _stacks(config, blocks, spec), _indices(config)
+    index = int(indices[number]) if isinstance(number, int) else jnp.asarray(indices)[number]
     if arrays is None:
         arrays = jax.tree.map(
             lambda stack: None if _is_packed(stack) else jnp.asarray(stack)[index], stacks, is_leaf=_is_packed
@@ -79,6 +83,18 @@ def layer_weights(
     return jax.tree.map(
         lambda stack, array: stack.at(index) if _is_packed(stack) else array, stacks, arrays, is_leaf=_is_packed
     )
+
+
+def _one_by_one(
+    run_layer: RunLayer[Carry], carry: Carry, config: Config, blocks: Weights, layers: range
+) -> tuple[Carry, dict[tuple[int, ...], Any]]:
+    """`scan_layers` without a loop, for weights that are `Apart`. Alike layers are still traced only once."""
+    run, found = jax.jit(run_layer, static_argnums=0), {}
+    for number in layers:
+        spec = config.layer_specs[number]
+        carry, result = run(spec, np.int32(number), layer_weights(config, blocks, spec, number), carry)
+        found[number,] = jax.tree.map(lambda x: x[None], result)
+    return carry, found
 
 
 def _periods(specs: Sequence[LayerSpec], layers: range) -> Iterator[list[Int[np.ndarray, "repeats length"]]]:
@@ -130,4 +146,4 @@ def _indices(config: Config) -> Int[np.ndarray, "layers"]:
 
 
 def _is_packed(node: Any) -> bool:
-    return isinstance(node, Packed)
+    return isinstance(node, Packed | Apart)

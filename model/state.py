@@ -84,6 +84,8 @@ class State:
     slots: Int[Array, "B"]  # each row's place in the recurrent arrays
     lengths: Int[Array, "B"]
     own_tables: dict[str, Int[Array, "B W"]] = field(default_factory=dict)  # of the pools that do not use `table`
+    # On a mesh, the rows and the cache are each cut into so many parts, and pages and slots count within a row's part.
+    replicas: int = field(default=1, metadata={"static": True})
 
     @staticmethod
     def empty(spec: StateSpec, rows: int, capacity: int, dtype: DTypeLike = jnp.float32, ring: int = 1) -> "State":

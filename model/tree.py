@@ -18,6 +18,7 @@ from jitney.model.transformer import outline
 from jitney.model.weights.aligned import aligned_empty
 from jitney.model.weights.pack import pack
 from jitney.model.weights.packed import Packed
+from jitney.model.weights.unread import Unread
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def match(config: Config, tensors: Mapping[str, Tensor], source: str) -> list[En
     return found
 
 
-def build(found: Sequence[Entry], tensors: Mapping[str, Tensor], *, dense: bool) -> Weights:
+def build(found: Sequence[Entry], tensors: Mapping[str, Tensor], *, dense: bool, lazy: bool = False) -> Weights:
     weights: Weights = {}
     for entry in found:
         group = weights
@@ -122,7 +123,7 @@ def build(found: Sequence[Entry], tensors: Mapping[str, Tensor], *, dense: bool)
         for module in entry.parts:
             stack = [_part(tensors[name], entry, module) for name in entry.tensor_names]
             if entry.leaf == "kernel" and not dense:
-                leaf: Packed | np.ndarray = pack(stack)
+                leaf: Packed | np.ndarray = Unread.of(stack) if lazy else pack(stack)
             else:
                 leaf = _dense(stack)[0] if entry.layers is None else _dense(stack)
             group.setdefault(module, {})[entry.leaf] = leaf

@@ -1,7 +1,7 @@
 """The `xla` back end: plain `jax.numpy`. It is the reference, and what runs on GPU and TPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import ClassVar
 
@@ -15,7 +15,7 @@ from jitney.model.ops import xla_attention, xla_experts, xla_matmul, xla_recurre
 from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Place, Truncation
 from jitney.model.state import State
 from jitney.model.weights import slabs
-from jitney.model.weights.packed import Matrix, Packed
+from jitney.model.weights.packed import Matrix, Packed, arranged
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "identity": lambda x: x,
@@ -68,7 +68,11 @@ class XlaOps(Ops):
         return slabs.lay_out(weight)
 
     def embed(self, table: Matrix, ids: Int[Array, "B T"], live: Live) -> Float[Array, "B T D"]:
-        return xla_matmul.look_up(table, jnp.where(live, ids, 0))
+        rows = self.look_up(_as_stored(table), jnp.where(live, ids, 0))
+        return table.restore(rows) if isinstance(table, Packed) else rows
+
+    def look_up(self, table: Matrix, ids: Int[Array, "B T"]) -> Float[Array, "B T D"]:
+        return xla_matmul.look_up(table, ids)
 
     def linear(
         self,
@@ -82,7 +86,7 @@ class XlaOps(Ops):
         plus: Float[Array, "B T ... N"] | None = None,
         experts: Int[Array, "B T chosen"] | None = None,
     ) -> Float[Array, "B T ... N"]:
-        y = self.multiply(x, weight, live, experts)
+        y = self.multiply(arranged(x, weight, experts), _as_stored(weight), live, experts)
         if bias is not None:
             y = y + (bias if experts is None else jnp.asarray(bias)[experts])
         y = self.activate(y, activation, live)
@@ -248,3 +252,8 @@ class XlaOps(Ops):
         seeds = seeds + 0 * counters[:, :1].astype(jnp.uint32)
         noise = xla_sampling.gumbel(seeds, counters, logprobs.shape[-1])
         return jnp.argmax(logprobs + noise, axis=-1).astype(jnp.int32)
+
+
+def _as_stored(weight: Matrix) -> Matrix:
+    """The matrix with its columns in the order in which they lie."""
+    return replace(weight, order=None) if isinstance(weight, Packed) else weight

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jitney.model.errors import JitneyError
 from jitney.model.weights import slabs
 from jitney.model.weights.packed import Matrix, Packed
 from jitney.model.weights.unpack import Expert, unpack, unpack_rows
+from jitney.model.weights.unread import Unread
 
 # Up to this many rows, summing products as the weights are decoded is quicker than writing the matrix out for a dot.
 FUSED_ROWS = 8
@@ -56,6 +58,8 @@ def sums_of_products(factors: Sequence[Array], shared: Array, axis: int) -> Sequ
 
 
 def _slabs(weight: Matrix) -> slabs.Slabs | None:
+    if isinstance(weight, Unread):
+        raise JitneyError("these weights are still in their file, where only a session reads them: load without lazy")
     part = weight.parts[0] if isinstance(weight, Packed) else None
     return part if isinstance(part, slabs.Slabs) else None
 

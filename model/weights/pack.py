@@ -32,18 +32,21 @@ _SCALE_TYPES = {"half": np.uint16, "single": np.float32, "exponent": np.uint8, "
 _Arrays = list[np.ndarray]
 
 
-def pack(tensors: Sequence[Tensor]) -> Packed:
+def pack(tensors: Sequence[Tensor], *, narrow: bool = True) -> Packed:
     """Packs one weight of every layer, each `[N, K]` or `[E, N, K]`, into NumPy arrays.
 
-    An F16 or F32 tensor that holds only bfloat16 values, as most converted models do, is stored as BF16. In the same
-    way, symmetric GPTQ becomes Q4_0.
+    With `narrow`, an F16 or F32 tensor that holds only bfloat16 values, as most converted models do, is stored as BF16.
+    In the same way, symmetric GPTQ becomes Q4_0.
     """
-    layouts = [LAYOUTS.get(_NARROWER.get(tensor.type.name, ""), _layout(tensor)) for tensor in tensors]
+    narrower = _NARROWER if narrow else {}
+    layouts = [LAYOUTS.get(narrower.get(tensor.type.name, ""), layout_of(tensor)) for tensor in tensors]
     packed, exact = _pack(tensors, layouts)
     if all(exact):
         return packed
     del packed
-    layouts = [tried if held else _layout(tensor) for tensor, tried, held in zip(tensors, layouts, exact, strict=True)]
+    layouts = [
+        tried if held else layout_of(tensor) for tensor, tried, held in zip(tensors, layouts, exact, strict=True)
+    ]
     return _pack(tensors, layouts)[0]
 
 
@@ -64,7 +67,7 @@ def expanded_types(tensors: Iterable[Tensor]) -> dict[str, int]:
     return dict(sizes)
 
 
-def _layout(tensor: Tensor) -> Layout:
+def layout_of(tensor: Tensor) -> Layout:
     return LAYOUTS.get(tensor.type.name, LAYOUTS["F32"])
 
 

@@ -4,6 +4,8 @@ A matrix that reads the residual stream is divided by output rows, and one that 
 a pair of them needs one sum across the devices (Shoeybi et al. 2019). Vectors are small, and every device has them.
 """
 
+import math
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,63 +14,55 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jitney.model.weights.layouts import PANEL
-from jitney.model.weights.packed import Matrix, Packed
+from jitney.model.weights.packed import Packed
 
 DATA, MODEL = "data", "model"
-_WRITE_THE_STREAM = ("attn_output", "ffn_down", "ffn_down_exps", "ssm_out")
+_WRITES_THE_STREAM = re.compile(r"attn_output|ffn_down.*|ssm_out|shortconv_out")
 
 Cut = Literal["rows", "columns"]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Divided:
-    """A matrix on a mesh. `cut` is None if it divides neither way, and every device then has all of it."""
+class Divided(Packed):
+    """A weight on a mesh. `cut` is None if it divides neither way, and every device then has all of it."""
 
-    matrix: Matrix
-    cut: Cut | None = field(metadata={"static": True})
+    cut: Cut | None = field(default=None, metadata={"static": True})
 
-    def specs(self) -> "Divided":
-        """The tree with a PartitionSpec for each array. Packed arrays too end in an axis of rows and one of columns."""
+    def spec(self, array: Any) -> PartitionSpec:
+        """For an array of a part. In any layout it ends in an axis of rows and one of columns."""
+        if self.cut is None:
+            return PartitionSpec()
+        return PartitionSpec(*[None] * (array.ndim - (2 if self.cut == "rows" else 1)), MODEL)
 
-        def spec(array: Any) -> PartitionSpec:
-            if self.cut is None or array.ndim == 0:
-                return PartitionSpec()
-            return PartitionSpec(*[None] * (array.ndim - (2 if self.cut == "rows" else 1)), MODEL)
+    def specs(self) -> Any:
+        """The tree with a PartitionSpec for each array."""
+        return replace(jax.tree.map(lambda _: PartitionSpec(), self), parts=jax.tree.map(self.spec, self.parts))
 
-        return jax.tree.map(spec, self)
-
-    def piece(self, pieces: int) -> Matrix:
-        """Inside `shard_map`, where the arrays are one device's: the matrix that they form."""
-        if self.cut is None or not isinstance(self.matrix, Packed):
-            return self.matrix
-        shape = list(self.matrix.shape)
-        shape[-2 if self.cut == "rows" else -1] //= pieces
-        return replace(self.matrix, shape=tuple(shape))
+    def piece(self, pieces: int) -> Packed:
+        """Inside `shard_map`, where the arrays are one device's: the weight that they form."""
+        shape = list(self.shape)
+        if self.cut:
+            shape[-2 if self.cut == "rows" else -1] //= pieces
+        return Packed(self.parts, tuple(shape), self.places, self.layer)
 
 
-def distribute(weights: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
-    """Sends each of this process's devices its own part of every weight, straight from where the weights are."""
-
-    def send(array: Any, spec: PartitionSpec) -> jax.Array:
-        return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), np.asarray(array).__getitem__)
-
-    def place(path: tuple[Any, ...], weight: Any) -> Any:
-        if path[-1].key != "kernel":
-            return send(weight, PartitionSpec())
-        divided = Divided(weight, _cut(weight, mesh.shape[MODEL], path[-2].key in _WRITE_THE_STREAM))
-        return jax.tree.map(send, divided, divided.specs())
-
-    return jax.tree.map_with_path(place, weights, is_leaf=lambda node: isinstance(node, Packed))
+def distribute(weight: Packed, module: str, mesh: Mesh) -> Divided:
+    """Sends each of this process's devices its own piece of the weight of `module`, such as "ffn_down"."""
+    cut = _cut(weight, mesh.shape[MODEL], by_columns=bool(_WRITES_THE_STREAM.fullmatch(module)))
+    divided = Divided(weight.parts, weight.shape, weight.places, weight.layer, weight.order, cut)
+    return jax.tree.map(lambda array, spec: send(array, mesh, spec), divided, divided.specs())
 
 
-def _cut(matrix: Matrix, pieces: int, by_columns: bool) -> Cut | None:
-    """A piece of a packed matrix has whole panels, and whole blocks or for BF16 whole pairs of columns."""
-    rows = columns = 1
-    if isinstance(matrix, Packed):
-        rows, columns = PANEL, max(part.layout.span if part.layout.planes else 2 for part in matrix.parts)
+def send(array: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+    return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), np.asarray(array).__getitem__)
+
+
+def _cut(weight: Packed, pieces: int, by_columns: bool) -> Cut | None:
+    """A piece has whole panels, and whole blocks or for floats whole pairs of columns."""
+    columns = math.lcm(*(part.layout.span if part.layout.planes else 2 for part in weight.parts))
     if pieces == 1:
         return None
-    if by_columns and matrix.shape[-1] % (columns * pieces) == 0:
+    if by_columns and weight.shape[-1] % (columns * pieces) == 0:
         return "columns"
-    return "rows" if matrix.shape[-2] % (rows * pieces) == 0 else None
+    return "rows" if weight.shape[-2] % (PANEL * pieces) == 0 else None

@@ -1,6 +1,5 @@
 """Reads packed weights with `jax.numpy`, one layer's matrix or a few rows at a time."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,9 +11,6 @@ from jaxtyping import Array, Float, Int, UInt32
 from jitney.model.weights.layouts import PANEL, Layout
 from jitney.model.weights.packed import Matrix, Packed, Panels
 
-FUSED_ROWS = 4  # each row decodes the matrix again, so beyond this it is cheaper to write it out once
-
-Product = Callable[[str, Array, Array], Array]  # an einsum
 Expert = Int[Array, ""] | None
 _Decoded = Float[Array, "... K lanes"]
 
@@ -24,27 +20,6 @@ def unpack(weight: Matrix, expert: Expert = None) -> Float[Array, "*experts N K"
     if not isinstance(weight, Packed):
         return jnp.asarray(weight) if expert is None else jnp.asarray(weight)[expert]
     return weight.restore(_read(weight, partial(_panels, expert), partial(_matrix, weight)), expert)
-
-
-def multiply(
-    product: Product, fuse: bool, x: Float[Array, "... K"], weight: Matrix, expert: Expert = None
-) -> Float[Array, "... N"]:
-    """`x @ unpack(weight, expert).T`.
-
-    With `fuse`, a few rows are multiplied and summed in the panels' own order. An accelerator's compiler can make that
-    one kernel with the decoding, where a dot needs the decoded matrix in memory. On a CPU the dot is faster.
-    """
-    if not isinstance(weight, Packed):
-        return product("...k,nk->...n", x, unpack(weight, expert))
-    if weight.order is not None:
-        x = jnp.take(x, weight.own_order() if expert is None else weight.own_order()[expert], axis=-1)
-
-    def times(values: _Decoded) -> Array:
-        if fuse and math.prod(x.shape[:-1]) <= FUSED_ROWS:
-            return (x[..., None, :, None] * values).sum(-2).reshape(*x.shape[:-1], -1)[..., : weight.shape[-2]]
-        return product("...k,nk->...n", x, _matrix(weight, values))
-
-    return _read(weight, partial(_panels, expert), times)
 
 
 def unpack_rows(weight: Matrix, ids: Int[Array, "*shape"]) -> Float[Array, "*shape K"]:

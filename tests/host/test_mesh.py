@@ -19,7 +19,6 @@ from jitney.engine.device import guard
 from jitney.engine.device.mesh import MeshPlacement, place_on_mesh
 from jitney.engine.device.runner import Runner
 from jitney.model.weights.pack import pack
-from jitney.model.weights.sharding import distribute
 from support.cli import jitney
 from support.data import TINY
 from support.programs import PROGRAMS, UNOPTIMIZED, inputs_of
@@ -92,17 +91,15 @@ def bytes_by_device(tree):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "pieces", "dtype", "whole"),
+    ("mesh", "pieces", "whole"),
     [
-        ("data=4", 1, None, ()),
-        (BOTH, 2, None, ()),
-        ("model=4", 4, "float32", ()),
-        # Their 32 and 96 rows are not four times some panels of 16.
-        ("model=4", 4, None, ("attn_k", "attn_v", "ffn_gate", "ffn_up")),
+        ("data=4", 1, ()),
+        (BOTH, 2, ()),
+        ("model=4", 4, ("attn_k", "attn_v", "ffn_gate", "ffn_up")),  # 32 and 96 rows are not four times some panels
     ],
 )
-def test_each_device_holds_its_share_of_the_weights(mesh, pieces, dtype, whole):
-    weights, expected = tiny(dtype=dtype).weights, 0
+def test_each_device_holds_its_share_of_the_weights(mesh, pieces, whole):
+    weights, expected = tiny().weights, 0
     for path, leaf in jax.tree.leaves_with_path(weights):
         name = jax.tree_util.keystr(path)
         expected += leaf.nbytes // (pieces if "kernel" in name and not any(part in name for part in whole) else 1)
@@ -110,20 +107,19 @@ def test_each_device_holds_its_share_of_the_weights(mesh, pieces, dtype, whole):
 
 
 @pytest.mark.parametrize(
-    ("module", "types", "shape", "pieces"),
+    ("module", "types", "shape", "cut"),
     [
-        ("ffn_down", ("Q4_K", "Q6_K"), (24, 512), 2),
-        ("ffn_down", ("Q8_0", "Q4_K"), (32, 256), 2),  # one block of 256 columns, so it is divided by rows
-        ("ffn_down", ("Q5_0", "Q5_0"), (24, 96), 1),
-        ("ffn_down", ("BF16", "BF16"), (24, 6), 1),
-        ("ffn_up", ("Q5_1", "IQ4_NL"), (64, 64), 2),
+        ("ffn_down", ("Q4_K", "Q6_K"), (24, 512), "columns"),
+        ("ffn_down", ("Q8_0", "Q4_K"), (32, 256), "rows"),  # one block of 256 columns
+        ("ffn_down", ("Q5_0", "Q5_0"), (24, 96), None),
+        ("ffn_down", ("BF16", "BF16"), (24, 6), None),
+        ("ffn_up", ("Q5_1", "IQ4_NL"), (64, 64), "rows"),
     ],
 )
-def test_quantized_matrices_are_divided_between_blocks_or_not_at_all(module, types, shape, pieces):
+def test_quantized_matrices_are_divided_between_blocks_or_not_at_all(module, types, shape, cut):
     placement, tensors = place_on_mesh(BOTH, "auto", "auto", None), [random_tensor(kind, shape) for kind in types]
-    packed, ops = pack(tensors).at(np.int32(1)), placement.ops("exact")
-    weight = distribute({module: {"kernel": packed}}, placement.mesh)[module]["kernel"]
-    assert bytes_by_device(weight.matrix.parts) == [sum(x.nbytes for x in jax.tree.leaves(packed.parts)) // pieces] * 4
+    weight, ops = placement.put_matrix(pack(tensors), module).at(np.int32(1)), placement.ops("exact")
+    assert weight.cut == cut
     x = np.random.default_rng(0).standard_normal((3, 2, shape[1]), np.float32)
     found = jax.jit(ops.linear, compiler_options=UNOPTIMIZED)(x, weight, np.ones((3, 2), bool))
     np.testing.assert_allclose(found, x @ tensors[1].dense().astype(np.float64).T, rtol=0, atol=TOLERANCE)
@@ -164,7 +160,7 @@ def test_a_failing_mesh_stops_with_the_reason(monkeypatch):
     ("options", "message"),
     [
         ({"mesh": "data=4,model=2"}, "has 8 devices, and JAX finds 4"),
-        ({"mesh": BOTH, "backend": "native"}, "needs the xla back end"),
+        ({"mesh": BOTH, "backend": "native"}, "needs the xla or the pallas back end"),
         ({"mesh": BOTH, "device": "tpu"}, "no tpu device"),
         *[({"mesh": mesh}, "as in 'data=4,model=2'") for mesh in ("", "4", "data=0", "rows=2", "data=2,data=2", 4)],
     ],

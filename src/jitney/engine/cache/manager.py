@@ -10,7 +10,7 @@ from jaxtyping import Int
 from jitney.decode.rows import BURST
 from jitney.engine.buckets import bucket
 from jitney.engine.cache import copies, windows
-from jitney.engine.cache.pages import NO_PAGE, Pages
+from jitney.engine.cache.pages import NO_PAGE, Entries, Pages
 from jitney.engine.edits import NO_EDITS, EditSet
 from jitney.model.ops.base import Ops
 from jitney.model.state import PAGE, Cache, State, StateSpec, pages_for
@@ -30,8 +30,9 @@ class CachedSequence:
     anchors: tuple[int, ...]  # lengths from which a later prompt is likely to go on, and whose windows therefore stay
     mark: int  # the length at which prefill is to take a checkpoint
     edits: EditSet  # under which its state is computed
-    slot: int = 0
-    checkpoints: dict[int, copies.Snapshot] = field(default_factory=dict)
+    replica: int = 0  # the copy of the model that holds it, on a mesh
+    slot: int = 0  # among that replica's
+    checkpoints: dict[int, Cache] = field(default_factory=dict)
     lost: bool = False  # the cache was dropped, and the owner has to open another sequence
 
     @property
@@ -39,16 +40,26 @@ class CachedSequence:
         return max(0, len(self.plan) - len(self.tokens))
 
 
+Seats = Sequence[CachedSequence | None]  # the first rows of a batch, of which some may be empty
+_Lifted = dict[Pages, tuple[Int[np.ndarray, "N"], Cache]]  # some entries of a sequence's tables, and what they held
+
+
 class CacheManager:
     """Open sequences are in use. Closed ones stay, up to `keep` sequences in all, until their pages are needed.
 
     Layers that see everything get their pages when a sequence is opened. Sliding layers have a free list of their own:
     they get pages just before a program writes them, and give them back as the window moves on.
+
+    On a mesh, each replica computes some of a batch's rows, and holds only their sequences. One that is given a row of
+    another replica moves there, and a prefix that another replica holds is copied rather than shared.
     """
 
-    def __init__(self, spec: StateSpec, ops: Ops, run: Callable[..., Any], chunk: int, ring: int = 1) -> None:
+    def __init__(
+        self, spec: StateSpec, ops: Ops, run: Callable[..., Any], chunk: int, ring: int = 1, replicas: int = 1
+    ) -> None:
         """`run` calls a jitted function on the cache's device. `chunk` is the most that prefill feeds a sequence."""
         self._spec, self._ops, self._run, self._chunk, self._ring = spec, ops, run, chunk, ring
+        self._replicas = replicas
         self._open: list[CachedSequence] = []
         self._widths = {LEAST_PAGES}
         self.clear()
@@ -60,8 +71,8 @@ class CacheManager:
         self._open = []
         self._closed: list[CachedSequence] = []
         self._slots = 0
-        self.pages = Pages(tuple(pool.name for pool in self._spec.pools if not pool.window))
-        self.window_pages = Pages(tuple(pool.name for pool in self._spec.pools if pool.window))
+        self.pages = Pages(tuple(pool.name for pool in self._spec.pools if not pool.window), self._replicas)
+        self.window_pages = Pages(tuple(pool.name for pool in self._spec.pools if pool.window), self._replicas)
         self.arrays: Cache | None = None
 
     @property
@@ -85,27 +96,20 @@ class CacheManager:
         lists = [self.pages, self.window_pages] if self._spec.window else [self.pages]
         tables = {pages: np.full(pages_for(reach), NO_PAGE, np.int32) for pages in lists}
         anchors, mark = (common, mark), mark if self._spec.recurrent else 0
-        sequence = CachedSequence(plan[:length], tables, plan, anchors, mark, edits)
+        sequence, lifted = CachedSequence(plan[:length], tables, plan, anchors, mark, edits), {}
+        home = source.replica if source else 0
+        sequence.replica = min(range(self._replicas), key=lambda replica: (len(self._on(replica)), replica != home))
         if source:
             for pages, table in tables.items():
                 table[: pages_for(length)] = pages.share(source.tables[pages][: pages_for(length)])
             sequence.checkpoints = {at: saved for at, saved in source.checkpoints.items() if at <= length}
             self._slide(sequence)
+            lifted = self._lift(sequence) if sequence.replica != home else {}
             if source in self._closed and length == len(source.tokens):
                 self._evict(source)
         while self._closed and self.sequences >= keep:
             self._evict(self._closed[0])
-        sequence.slot = min(set(range(len(self._open) + 1)) - {other.slot for other in self._open})
-        self._make_room(lambda: self._needs(sequence), sequence.slot + 1)
-        self._open.append(sequence)
-
-        for pages, table in tables.items():
-            if length % PAGE and pages.is_shared(table[length // PAGE]):
-                self._copy_page(pages, table[length // PAGE :][:1])
-        self.pages.fill(tables[self.pages])
-        if length and self._spec.recurrent:
-            place = np.int32(sequence.slot), np.int32(length)
-            self.arrays = self._run(copies.restore, self.arrays, *place, sequence.checkpoints[length])
+        self._settle(sequence, lifted, sequence.checkpoints.get(length))
         return sequence
 
     def extend(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
@@ -130,21 +134,24 @@ class CacheManager:
         if sequence.tokens:
             self._closed.append(sequence)
 
-    def state(self, sequences: Sequence[CachedSequence], rows: int, ahead: Any = LOOP_TOKENS) -> State:
-        """The sequences as the first rows of a batch, each with pages for `ahead` more tokens (one number, or `[B]`).
+    def state(self, seats: Seats, rows: int, ahead: Any = LOOP_TOKENS) -> State:
+        """The sequences as rows of a batch, each with pages for `ahead` more tokens (one number, or `[B]`).
 
         A program consumes it, and `update` takes the cache back.
         """
+        seated = {row: sequence for row, sequence in enumerate(seats) if sequence}
+        self._move({sequence: row // -(-rows // self._replicas) for row, sequence in seated.items()})
         if self._spec.window:
-            self._provide(sequences, np.broadcast_to(ahead, rows).tolist())
-        tables = {pages: np.zeros((rows, self.width(sequences)), np.int32) for pages in sequences[0].tables}
+            self._provide(seated, np.broadcast_to(ahead, rows).tolist())
+        width = self.width(list(seated.values()))
+        tables = {pages: np.zeros((rows, width), np.int32) for pages in (self.pages, self.window_pages)}
         slots, lengths = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
-        for row, sequence in enumerate(sequences):
+        for row, sequence in seated.items():
             slots[row], lengths[row] = sequence.slot, len(sequence.tokens)
             for pages, table in sequence.tables.items():
-                tables[pages][row, : len(table)] = np.maximum(table, 0)
-        sliding = dict.fromkeys(self.window_pages.pools, tables.get(self.window_pages))
-        return State(self.arrays, tables[self.pages], slots, lengths, sliding)  # type: ignore[arg-type]
+                tables[pages][row, : len(table)] = np.maximum(table, 0) // self._replicas
+        sliding = dict.fromkeys(self.window_pages.pools, tables[self.window_pages])
+        return State(self.arrays, tables[self.pages], slots, lengths, sliding, self._replicas)  # type: ignore[arg-type]
 
     def width(self, sequences: Sequence[CachedSequence]) -> int:
         """The number of pages in a page table for these sequences. Each width compiles its own programs."""
@@ -178,8 +185,58 @@ class CacheManager:
         """Copies the recurrent state, which no shorter length can be recovered from."""
         length = len(sequence.tokens)
         if self._spec.recurrent and length and length not in sequence.checkpoints:
-            saved = self._run(copies.snapshot, self.arrays, np.int32(sequence.slot), np.int32(length))
+            saved = self._run(copies.snapshot, self.arrays, *self._entry(sequence))
             sequence.checkpoints = dict(list((sequence.checkpoints | {length: saved}).items())[-CHECKPOINTS:])
+
+    def _entry(self, sequence: CachedSequence) -> tuple[Any, Any]:
+        """Where its recurrent state is now."""
+        return np.full((1, 1), sequence.replica * self._slots + sequence.slot, np.int32), np.int32(len(sequence.tokens))
+
+    def _on(self, replica: int) -> list[CachedSequence]:
+        return [sequence for sequence in self._open if sequence.replica == replica]
+
+    def _settle(self, sequence: CachedSequence, lifted: _Lifted, recurrent: Cache | None) -> None:
+        """Opens it on its replica: with a slot, its pages, and the state that it brings."""
+        neighbours, length = self._on(sequence.replica), len(sequence.tokens)
+        sequence.slot = min(set(range(len(neighbours) + 1)) - {other.slot for other in neighbours})
+        self._make_room(sequence.replica, lambda: self._needs(sequence, lifted), sequence.slot + 1)
+        self._open.append(sequence)
+        for pages, table in sequence.tables.items():
+            if _shares_last_page(pages, table, length):
+                lifted |= {pages: self._lift_entries(pages, table, np.array([length // PAGE]))}
+        for pages, (entries, contents) in lifted.items():
+            table = sequence.tables[pages]
+            pages.fill(table, sequence.replica, entries)
+            self.arrays = self._run(copies.write_pages, self.arrays, _places(pages, table[entries]), contents)
+        self.pages.fill(sequence.tables[self.pages], sequence.replica)
+        if recurrent:
+            self.arrays = self._run(copies.restore, self.arrays, *self._entry(sequence), recurrent)
+
+    def _move(self, homes: dict[CachedSequence, int]) -> None:
+        """All leave before any arrives, so that sequences which trade places need no more room."""
+        leaving = []
+        for sequence in (sequence for sequence, home in homes.items() if sequence.replica != home):
+            stateful = self._spec.recurrent and sequence.tokens
+            recurrent = self._run(copies.snapshot, self.arrays, *self._entry(sequence)) if stateful else None
+            leaving.append((sequence, self._lift(sequence), recurrent))
+            self._open.remove(sequence)
+            sequence.replica = homes[sequence]
+        for arrival in leaving:
+            self._settle(*arrival)
+
+    def _lift(self, sequence: CachedSequence) -> _Lifted:
+        """Gives back all its pages, and returns copies of those that it has written."""
+        lifted = {}
+        for pages, table in sequence.tables.items():
+            if len(written := np.flatnonzero(table[: pages_for(len(sequence.tokens))] != NO_PAGE)):
+                lifted[pages] = self._lift_entries(pages, table, written)
+            pages.release(table)
+        return lifted
+
+    def _lift_entries(self, pages: Pages, table: Entries, entries: Entries) -> tuple[Entries, Cache]:
+        contents = self._run(copies.read_pages, self.arrays, _places(pages, table[entries]), pools=pages.pools)
+        pages.release(table, entries)
+        return entries, contents
 
     def _slide(self, sequence: CachedSequence) -> None:
         if self._spec.window:
@@ -187,60 +244,63 @@ class CacheManager:
             seen = windows.seen_from((length, *sequence.anchors), self._spec.window, len(table))
             self.window_pages.release(table, np.flatnonzero(~seen[: length // PAGE]))
 
-    def _provide(self, sequences: Sequence[CachedSequence], ahead: list[int]) -> None:
+    def _provide(self, seated: dict[int, CachedSequence], ahead: list[int]) -> None:
         ends: dict[CachedSequence, int] = {}  # a sequence may fill several rows
-        for sequence, count in zip(sequences, ahead, strict=False):
-            ends[sequence] = max(ends.get(sequence, 0), pages_for(len(sequence.tokens) + count))
-        parts = [each.tables[self.window_pages][len(each.tokens) // PAGE : end] for each, end in ends.items()]
-        missing = sum(int((part == NO_PAGE).sum()) for part in parts)
-        self._make_room(lambda: {self.window_pages: missing}, self._slots)
-        for part in parts:
-            self.window_pages.fill(part)
+        for row, sequence in seated.items():
+            ends[sequence] = max(ends.get(sequence, 0), pages_for(len(sequence.tokens) + ahead[row]))
+        for sequence, end in ends.items():
+            part = sequence.tables[self.window_pages][len(sequence.tokens) // PAGE : end]
+            self._make_room(sequence.replica, {self.window_pages: int((part == NO_PAGE).sum())}.copy, self._slots)
+            self.window_pages.fill(part, sequence.replica)
 
-    def _needs(self, new: CachedSequence) -> dict[Pages, int]:
-        """The free pages that let the open sequences and a new one run to their ends in pools of one size."""
-        length = len(new.tokens)
-        needs = {pages: int(length % PAGE and pages.is_shared(t[length // PAGE])) for pages, t in new.tables.items()}
-        needs[self.pages] += len(new.tables[self.pages]) - pages_for(length)
-        for sequence in [*self._open, new] if self._spec.window else []:
+    def _needs(self, new: CachedSequence, lifted: _Lifted) -> dict[Pages, int]:
+        """The free pages that let a new sequence and those open beside it run to their ends in pools of one size."""
+        needs = {pages: int(_shares_last_page(pages, table, len(new.tokens))) for pages, table in new.tables.items()}
+        needs[self.pages] += int((new.tables[self.pages] == NO_PAGE).sum())
+        for sequence in [*self._on(new.replica), new] if self._spec.window else []:
             table = sequence.tables[self.window_pages]
             anchored = int(windows.seen_from(sequence.anchors, self._spec.window, len(table)).sum())
             most = min(
                 len(table), anchored + windows.most_moving_pages(self._spec.window, max(self._chunk, LOOP_TOKENS))
             )
             needs[self.window_pages] += max(0, most - int((table != NO_PAGE).sum()))
-        return needs
+        return needs | {pages: max(needs[pages], len(entries)) for pages, (entries, _) in lifted.items()}
 
-    def _make_room(self, needs: Callable[[], dict[Pages, int]], slots: int) -> None:
-        """Evicts closed sequences until so many pages are free, and only then grows the cache."""
-        while self._closed and any(count > pages.free for pages, count in needs().items()):
-            self._evict(self._closed[0])
-        sizes = {pages: max(pages.capacity, bucket(pages.used + n, LEAST_PAGES)) for pages, n in needs().items()}
+    def _make_room(self, replica: int, needs: Callable[[], dict[Pages, int]], slots: int) -> None:
+        """Evicts a replica's closed sequences until it has so many free pages, and only then grows the cache."""
+        closed = [sequence for sequence in self._closed if sequence.replica == replica]
+        while closed and any(count > pages.free(replica) for pages, count in needs().items()):
+            self._evict(closed.pop(0))
+        wanted = {pages: pages.capacity - pages.free(replica) + count for pages, count in needs().items()}
+        sizes = {pages: max(pages.capacity, bucket(count, LEAST_PAGES)) for pages, count in wanted.items()}
         slots = max(self._slots, bucket(slots)) if self._spec.recurrent else 0
         if slots == self._slots and all(size == pages.capacity for pages, size in sizes.items()):
             return
         for pages, size in sizes.items():
             pages.grow(size)
         self._slots = slots
-        shape = {"spec": self._spec, "pages": self.pages.capacity, "window_pages": self.window_pages.capacity}
+        each = {"pages": self.pages.capacity, "window_pages": self.window_pages.capacity, "slots": slots}
+        shape = {"spec": self._spec, **{name: size * self._replicas for name, size in each.items()}}
         if self.arrays is None or not (self.pages.used or self._open):
             self.arrays = None  # freed before its successor is allocated
-            dtype = np.dtype(self._ops.cache_dtype)
-            self.arrays = self._run(copies.empty, slots=slots, dtype=dtype, ring=self._ring, **shape)
+            self.arrays = self._run(copies.empty, dtype=np.dtype(self._ops.cache_dtype), ring=self._ring, **shape)
         else:
-            self.arrays = self._run(copies.grown, self.arrays, slots=slots, **shape)
-
-    def _copy_page(self, pages: Pages, entry: Int[np.ndarray, "1"]) -> None:
-        """Gives one entry of a table a page of its own, in place of the one that it shares."""
-        contents = self._run(copies.read_page, self.arrays, entry[0], pools=pages.pools)
-        pages.release(entry)
-        pages.fill(entry)
-        self.arrays = self._run(copies.write_page, self.arrays, entry[0], contents)
+            self.arrays = self._run(copies.grown, self.arrays, replicas=self._replicas, **shape)
 
     def _evict(self, sequence: CachedSequence) -> None:
         self._closed.remove(sequence)
         for pages, table in sequence.tables.items():
             pages.release(table)
+
+
+def _shares_last_page(pages: Pages, table: Entries, length: int) -> bool:
+    """Whether the page in which a sequence of `length` tokens goes on is another's too."""
+    return length % PAGE > 0 and table[length // PAGE] != NO_PAGE and pages.is_shared(table[length // PAGE])
+
+
+def _places(pages: Pages, entries: Entries) -> Entries:
+    """Repeats the last, so that few programs serve every count."""
+    return np.pad(pages.places(entries), (0, bucket(len(entries)) - len(entries)), "edge")
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

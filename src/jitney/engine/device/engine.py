@@ -164,9 +164,8 @@ class Engine:
     def _guard(self, runner: Runner) -> None:
         if self.placement.is_host or runner.ops.precision in self._judged:
             return
-        host = place("cpu", "auto", self.placement.threads)
         probe = self.model.tokenizer.encode(guard.PROBE)[: min(guard.PROBE_TOKENS, self.context)]
-        guard.judge(runner, Runner(self.network, host.put(self.weights), host, "exact"), probe)
+        guard.judge(runner, guard.on_the_cpu(self.network, self.weights, self.placement.threads), probe)
         self._judged.add(runner.ops.precision)
 
     def _note_missing_kernels(self) -> None:

@@ -1,15 +1,40 @@
 """Judges an accelerator against the CPU before it serves anything."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from jaxtyping import Float
 
 from jitney.decode.scoring import teacher_force_logits
+from jitney.engine.device.placement import Placement, host_device, place
 from jitney.engine.device.runner import Runner
 from jitney.model.errors import ComputeError
+from jitney.model.network import Network, Weights
+from jitney.model.ops.base import Ops, Precision
+from jitney.model.ops.from_file import FromFileOps
+from jitney.model.weights.packed import Packed
+from jitney.model.weights.unread import Unread, is_unread
 
 PROBE = "The river rose through the night, and by morning the old bridge at the edge of town was under water."
 PROBE_TOKENS = 16
 THRESHOLDS = {"exact": 0.01, "fast": 0.15}  # nats of `disagreement`
+
+
+@dataclass(frozen=True)
+class _FromFile(Placement):
+    """The CPU, for a model that was loaded lazily because it may not fit there."""
+
+    def ops(self, precision: Precision) -> Ops:
+        return FromFileOps(precision)
+
+    def put_matrix(self, weight: Packed, module: str) -> Packed:
+        return weight if isinstance(weight, Unread) else super().put_matrix(weight, module)
+
+
+def on_the_cpu(network: Network, weights: Weights, threads: int) -> Runner:
+    """The reference to `judge` against."""
+    host = _FromFile(host_device(), "xla", threads) if is_unread(weights) else place("cpu", "auto", threads)
+    return Runner(network, host.put(weights), host, "exact")
 
 
 def judge(candidate: Runner, reference: Runner, probe: list[int]) -> None:

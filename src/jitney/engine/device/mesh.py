@@ -12,11 +12,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jitney.engine.device.placement import Placement, place
 from jitney.model.errors import JitneyError
-from jitney.model.network import Weights
 from jitney.model.ops.base import Ops, Precision
-from jitney.model.ops.xla_mesh import MeshOps, cache_specs
+from jitney.model.ops.mesh import MeshOps, cache_specs
 from jitney.model.state import Cache
-from jitney.model.weights.sharding import DATA, MODEL, distribute
+from jitney.model.weights.packed import Packed
+from jitney.model.weights.sharding import DATA, MODEL, distribute, send
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,8 @@ class MeshPlacement(Placement):
         return len({device.process_index for device in self.mesh.devices.flat})
 
     def ops(self, precision: Precision) -> Ops:
-        return MeshOps(precision, accelerator=self.device.platform != "cpu", mesh=self.mesh)
-
-    def put(self, weights: Weights) -> Weights:
-        return jax.block_until_ready(distribute(weights, self.mesh))
+        local: Any = super().ops(precision)
+        return MeshOps(precision, local.accelerator, local=local, mesh=self.mesh)
 
     def lower(self, function: Any, static: tuple[Hashable, ...], arguments: tuple[Any, ...], **options: Any) -> Any:
         """A cache leaves a program divided as it came. Other results are gathered, so that every process has them."""
@@ -65,12 +63,22 @@ class MeshPlacement(Placement):
             donate_argnums=[index for index, given in enumerate(donated) if given],
         ).lower(*arguments)
 
+    @property
+    def _reads_panels(self) -> bool:
+        return False
+
+    def _send(self, arrays: Any) -> Any:
+        return send(arrays, self.mesh, PartitionSpec())
+
+    def _send_matrix(self, weight: Packed, module: str) -> Packed:
+        return distribute(weight, module, self.mesh)
+
 
 def place_on_mesh(mesh: str, device: Any, backend: str, threads: int | None) -> MeshPlacement:
     """`mesh` is like "data=4,model=2". An axis that it leaves out has size 1."""
     shape = _shape(mesh)
     if backend == "native":
-        raise JitneyError("a mesh needs the xla back end: the native one runs on a single device")
+        raise JitneyError("a mesh needs the xla or the pallas back end: the native one runs on a single device")
     if isinstance(device, jax.Device):
         raise JitneyError(f"with a mesh, the device is a kind such as 'gpu', not the single device {device}")
     first = place(device, "xla" if backend == "auto" else backend, threads)
@@ -87,7 +95,7 @@ def place_on_mesh(mesh: str, device: Any, backend: str, threads: int | None) -> 
         grid = mesh_utils.create_device_mesh(shape, devices[:needed], allow_split_physical_axes=True)
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise JitneyError(f"{counts}, but their links do not form it: {error}") from error
-    return MeshPlacement(first.device, "xla", first.threads, Mesh(grid, (DATA, MODEL), (AxisType.Auto,) * 2))
+    return MeshPlacement(first.device, first.backend, first.threads, Mesh(grid, (DATA, MODEL), (AxisType.Auto,) * 2))
 
 
 def _shape(mesh: str) -> tuple[int, int]:

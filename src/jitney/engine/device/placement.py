@@ -1,24 +1,33 @@
 """Where a session's arrays live, and which back end computes on them."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_args
 
 import jax
 import numpy as np
 
+from jitney.engine.device.transfer import layouts_of, transfer
 from jitney.model.errors import JitneyError
 from jitney.model.network import Weights
 from jitney.model.ops import library
 from jitney.model.ops.base import Ops, Precision
 from jitney.model.ops.native import NativeOps, default_threads
+from jitney.model.ops.pallas.ops import pallas_ops
 from jitney.model.ops.xla import XlaOps
-from jitney.model.weights.pack import pack_array
+from jitney.model.weights.pack import pack, pack_array
 from jitney.model.weights.packed import Packed
+from jitney.model.weights.unread import Unread
 
 DEVICES = ("auto", "cpu", "gpu", "tpu")
-BACKENDS = ("auto", "native", "xla")
+BACKENDS = ("auto", "native", "pallas", "xla")
 MOST_THREADS = 256
+# Autotuning picks a GPU's kernels by timing them, so two runs may sum in different orders. Without it XLA's own matmuls
+# get the smallest tile, so they are left to cuBLAS.
+GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+LEAST_APART = 1 << 21  # values in a matrix. Copying a smaller one costs about as much as a launch.
 NO_KERNELS = "Jitney was installed without a C++ compiler, so it uses the xla back end, which is much slower on a CPU"
 
 
@@ -55,12 +64,13 @@ class Placement:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        # Autotuning picks a GPU's kernels by timing them, so two runs may sum in different orders.
-        return {"xla_gpu_autotune_level": 0} if self.device.platform == "gpu" else {}
+        return GPU_OPTIONS if self.device.platform == "gpu" else {}
 
     def ops(self, precision: Precision) -> Ops:
         if self.backend == "native":
             return NativeOps(precision, self.threads)
+        if self.backend == "pallas":
+            return pallas_ops(precision, self.device)
         return XlaOps(precision, accelerator=self.device.platform != "cpu")
 
     def lower(self, function: Any, static: tuple[Hashable, ...], arguments: tuple[Any, ...], **options: Any) -> Any:
@@ -68,13 +78,42 @@ class Placement:
             return function.lower(*static, *arguments, **options)
 
     def put(self, weights: Weights) -> Weights:
-        """On the CPU this shares the model's own memory, apart from dense matrices, which the kernels need packed."""
-        if self.backend == "native":
-            weights = jax.tree.map_with_path(_packed, weights, is_leaf=lambda node: isinstance(node, Packed))
-        return jax.block_until_ready(jax.device_put(weights, self.device))
+        """The weights on the device, each matrix in the layout of its back end."""
+
+        def one(path: tuple[Any, ...], leaf: Any) -> Any:
+            if path[-1].key != "kernel":
+                return self._send(leaf)
+            if not isinstance(leaf, Packed):
+                if self._reads_panels and self.backend == "xla":
+                    return self._send(leaf)
+                leaf = pack_array(np.asarray(leaf) if path[0].key == "blocks" else np.asarray(leaf)[None])
+            return self.put_matrix(leaf, path[-2].key)
+
+        placed = jax.tree.map_with_path(one, weights, is_leaf=lambda node: isinstance(node, Packed))
+        return jax.block_until_ready(placed)
+
+    def put_matrix(self, weight: Packed, module: str) -> Any:
+        if self._reads_panels:
+            return self._send(pack(weight.tensors) if isinstance(weight, Unread) else weight)
+        # cuBLAS multiplies by these, and cannot read them from a stack.
+        floats = len(weight.shape) == 2 and not any(layout.planes for layout in layouts_of(weight))
+        large = len(weight.places) > 1 and math.prod(weight.shape) >= LEAST_APART
+        apart = floats and large and (self.device.platform, self.backend) == ("gpu", "xla")
+        return transfer(weight, self.ops("exact"), partial(self._send_matrix, module=module), apart)
 
     def read(self, results: Any) -> Any:
         return jax.tree.map(np.asarray, results)
+
+    @property
+    def _reads_panels(self) -> bool:
+        """Whether the matrices serve as they were loaded, so that the device can share the model's own memory."""
+        return self.device.platform == "cpu" and self.backend != "pallas"
+
+    def _send(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, self.device)
+
+    def _send_matrix(self, weight: Packed, module: str) -> Packed:
+        return self._send(weight)
 
 
 def host_device() -> Any:
@@ -98,6 +137,8 @@ def place(device: Any, backend: str, threads: int | None) -> Placement:
         if found.platform != "cpu":
             raise JitneyError(f"the native back end runs only on the CPU, not on {found.platform}: use the xla one")
         library.default_instruction_set()
+    if backend == "pallas":
+        pallas_ops("exact", found)  # refuses a GPU that its kernels are not written for
     return Placement(found, backend, threads or default_threads())
 
 
@@ -123,9 +164,3 @@ def _first_device(platform: str | None) -> Any:
         if allowed and "cpu" not in allowed.split(","):
             message += f". Jitney needs the CPU beside any accelerator: set JAX_PLATFORMS={allowed},cpu"
         raise JitneyError(message) from error
-
-
-def _packed(path: tuple[Any, ...], leaf: Any) -> Any:
-    if path[-1].key != "kernel" or isinstance(leaf, Packed):
-        return leaf
-    return pack_array(np.asarray(leaf) if path[0].key == "blocks" else np.asarray(leaf)[None])

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jitney.decode.loop import prefill
-from jitney.engine.cache.manager import LOOP_TOKENS, CachedSequence, CacheManager
+from jitney.engine.cache.manager import LOOP_TOKENS, CachedSequence, CacheManager, Seats
 from jitney.engine.device.placement import Placement
 from jitney.engine.device.programs import Programs
 from jitney.engine.edits import NO_EDITS, EditSet
@@ -48,19 +48,19 @@ class Runner:
         self.ops = placement.ops(precision)
         self.programs = programs or Programs(placement)
         self._chunk_tokens = placement.pass_tokens // placement.replicas
-        self.cache = CacheManager(network.state_spec, self.ops, self.programs.run, self._chunk_tokens, ring)
+        self.cache = CacheManager(
+            network.state_spec, self.ops, self.programs.run, self._chunk_tokens, ring, placement.replicas
+        )
         self._placed: tuple[EditSet, Edits] = NO_EDITS, ()  # the latest edits, and their copy on the device
         self.draft: Runner | None = None  # a draft model's, which shares these programs
 
-    def compile(
-        self, program: Any, sequences: Sequence[CachedSequence], rows: int, *inputs: Any, **options: Hashable
-    ) -> Any:
+    def compile(self, program: Any, sequences: Seats, rows: int, *inputs: Any, **options: Hashable) -> Any:
         return self._compiled(program, self._edited(sequences), self.cache.state(sequences, rows), *inputs, **options)
 
     def run(
         self,
         program: Any,
-        sequences: Sequence[CachedSequence],
+        sequences: Seats,
         rows: int,
         *inputs: Any,
         offsets: Any = 0,
@@ -95,32 +95,37 @@ class Runner:
 
     def prefill(self, sequences: Sequence[CachedSequence]) -> tuple[Sequence[CachedSequence], Interval]:
         """Feeds the first few of the sequences a chunk of their plans, and returns which."""
-        sequences = sequences[: PREFILL_ROWS * self.placement.replicas]
-        tokens, counts = self._chunk(sequences)
-        _, interval = self.run(prefill, sequences, len(counts), tokens, counts, ahead=counts)
-        for sequence, row, count in zip(sequences, tokens, counts, strict=False):
-            self.cache.extend(sequence, row[:count].tolist())
-        return sequences, interval
+        seats, tokens, counts = self._chunk(sequences)
+        _, interval = self.run(prefill, seats, len(seats), tokens, counts, ahead=counts)
+        for sequence, row, count in zip(seats, tokens, counts, strict=True):
+            if sequence:
+                self.cache.extend(sequence, row[:count].tolist())
+        return list(filter(None, seats)), interval
 
     def compile_prefill(self, sequence: CachedSequence) -> None:
-        self.compile(prefill, [sequence], 1, *self._chunk([sequence]))
+        seats, *inputs = self._chunk([sequence])
+        self.compile(prefill, seats, len(seats), *inputs)
 
     def _compiled(self, program: Any, *arguments: Any, **options: Hashable) -> Any:
         return self.programs.compile(program, *arguments, static=(self.network, self.ops), **options)
 
-    def _edited(self, sequences: Sequence[CachedSequence]) -> Weights:
-        wanted = sequences[0].edits
+    def _edited(self, sequences: Seats) -> Weights:
+        wanted = next(filter(None, sequences)).edits
         if wanted.edits and wanted != self._placed[0]:
             leaves, tree = jax.tree.flatten(wanted.edits)
             self._placed = wanted, jax.tree.unflatten(tree, self.programs.run(_on_device, leaves))
         return with_edits(self.weights, self._placed[1] if wanted.edits else ())
 
-    def _chunk(self, sequences: Sequence[CachedSequence]) -> tuple[np.ndarray, np.ndarray]:
-        replicas, width = self.placement.replicas, self._chunk_tokens
-        shape = (1, width) if len(sequences) == 1 else (PREFILL_ROWS * replicas, 2 * width // PREFILL_ROWS)
-        tokens, counts = np.zeros(shape, np.int32), np.zeros(shape[0], np.int32)
-        for row, sequence in enumerate(sequences):
-            held = len(sequence.tokens)
-            chunk = sequence.plan[held : sequence.mark if held < sequence.mark else None][: shape[1]]
-            tokens[row, : len(chunk)], counts[row] = chunk, len(chunk)
-        return tokens, counts
+    def _chunk(self, sequences: Sequence[CachedSequence]) -> tuple[Seats, np.ndarray, np.ndarray]:
+        """On a mesh, each sequence gets a row of the replica that holds it."""
+        groups = [[each for each in sequences if each.replica == at] for at in range(self.placement.replicas)]
+        alone = max(map(len, groups)) == 1
+        rows, width = (1, self._chunk_tokens) if alone else (PREFILL_ROWS, 2 * self._chunk_tokens // PREFILL_ROWS)
+        seats = [group[row] if row < len(group) else None for group in groups for row in range(rows)]
+        tokens, counts = np.zeros((len(seats), width), np.int32), np.zeros(len(seats), np.int32)
+        for row, sequence in enumerate(seats):
+            if sequence:
+                held = len(sequence.tokens)
+                chunk = sequence.plan[held : sequence.mark if held < sequence.mark else None][:width]
+                tokens[row, : len(chunk)], counts[row] = chunk, len(chunk)
+        return seats, tokens, counts

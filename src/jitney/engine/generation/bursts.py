@@ -44,7 +44,7 @@ class Bursts:
         """Feeds the first few jobs a chunk each. `event` is its name in the trace."""
         before = sum(sequence.unfilled for sequence in running.values())
         fed, interval = runner.prefill(list(running.values()))
-        for job in list(running)[: len(fed)]:
+        for job in (job for job, sequence in running.items() if sequence in fed):
             job.note_prefill(interval)
         if self._engine.trace:
             tokens = before - sum(sequence.unfilled for sequence in running.values())

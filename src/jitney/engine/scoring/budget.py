@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import jax
 import psutil
 
 from jitney.engine.buckets import bucket
@@ -17,6 +16,7 @@ from jitney.engine.cache.manager import CHECKPOINTS
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import MeshPlacement
 from jitney.model.state import PAGE
+from jitney.model.weights.unread import stored_bytes
 
 # For each copy of the model, on a CPU and on an accelerator. More than these gain nothing.
 CPU_PASSES, ACCELERATOR_PASSES = 2, 16  # the largest token budget, in units of `Placement.pass_tokens`
@@ -85,7 +85,7 @@ def fitting_rows(engine: Engine, length: int) -> int:
 
 def _spare_bytes(engine: Engine) -> int:
     """On one device. A mesh always divides the weights, but the cache only where the heads divide."""
-    placement, weights = engine.placement, sum(leaf.nbytes for leaf in jax.tree.leaves(engine.weights))
+    placement, weights = engine.placement, stored_bytes(engine.weights)
     parts = placement.mesh.size // placement.replicas if isinstance(placement, MeshPlacement) else 1
     return ((placement.device.memory_stats() or {}).get("bytes_limit") or _host_bytes()) - weights // parts
 
