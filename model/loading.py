@@ -16,23 +16,30 @@ from jitney.model.text.loading import tokenizer_for
 from jitney.model.weights.pack import expanded_types
 
 
-def load(model: str | Path, *, dtype: str | None = None, tokenizer: str | Path | None = None) -> Model:
+def load(
+    model: str | Path, *, dtype: str | None = None, tokenizer: str | Path | None = None, lazy: bool = False
+) -> Model:
     """Loads a GGUF file, a Hugging Face folder, or a pulled hub id or alias.
 
     Matrices stay packed in their stored type. With `dtype="float32"` every weight is a plain, trainable array.
     `tokenizer` takes the place of the model's own.
+
+    With `lazy`, the matrices stay in the file, and a session reads them a layer at a time on their way to its devices.
+    That is for a model larger than the host's memory, and only a session can run it.
     """
     started = time.perf_counter()
     if dtype not in (None, "float32"):
         raise JitneyError(f'dtype is {dtype!r}, but must be "float32", or None for the stored types')
+    if lazy and dtype:
+        raise JitneyError("lazy leaves the weights in their file, so it cannot be combined with dtype")
     path = locate(model)
     checkpoint = open_model(path)
     plan = plan_of(checkpoint)
     expanded = {} if dtype else expanded_types(plan.tensors.values())
-    _check_room(path, expanded)
+    _check_room(path, {} if lazy else expanded)
     metadata = None if path.is_dir() else checkpoint.metadata
     text = tokenizer_for(path, metadata, tokenizer)
-    weights = tree.build(plan.entries, plan.tensors, dense=dtype is not None)
+    weights = tree.build(plan.entries, plan.tensors, dense=dtype is not None, lazy=lazy)
     notices = _expansion_notices(expanded) + plan.notices + text.notices
     seconds, origin = time.perf_counter() - started, Origin.of(model, path)
     return Model(plan.config, weights, text, path, checkpoint.files, checkpoint.metadata, notices, seconds, origin)

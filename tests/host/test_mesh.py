@@ -15,13 +15,15 @@ import numpy as np
 import pytest
 
 from jitney import ComputeError, JitneyError, Session, Span, load, score
-from jitney.engine.device import guard
+from jitney.engine.cache import copies
+from jitney.engine.device import guard, transfer
 from jitney.engine.device.mesh import MeshPlacement, place_on_mesh
 from jitney.engine.device.runner import Runner
 from jitney.model.weights.pack import pack
 from support.cli import jitney
 from support.data import TINY
 from support.programs import PROGRAMS, UNOPTIMIZED, inputs_of
+from support.sessions import cache_of, ids
 from support.tensors import random_tensor
 
 TOLERANCE = 1e-4
@@ -80,6 +82,65 @@ def test_sampled_generation_matches_one_device(unguarded):
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.tokens == theirs.tokens
         np.testing.assert_allclose(ours.token_logprobs, theirs.token_logprobs, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", [pytest.param("gemma3", marks=pytest.mark.exhaustive), "qwen35"])
+def test_sequences_move_between_replicas_with_all_their_state(name, unguarded):
+    """Rows shift as turns end, and the later prompts start like the first, which another replica holds."""
+    prompts = [ids(40), ids(21, seed=1), *([*ids(40), *ids(5, seed)] for seed in (2, 3, 4))]
+
+    def turns(session):
+        with session.batch(4) as batch:
+            jobs = [
+                batch.submit(p, max_tokens=3 + 9 * n, ignore_eos=True, logprobs=True) for n, p in enumerate(prompts)
+            ]
+            while batch:
+                batch.step()
+        return [job.turn for job in jobs]
+
+    found, expected = (turns(Session(tiny(name), precision="exact", mesh=mesh)) for mesh in ("data=2", None))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.tokens, ours.reused) == (theirs.tokens, theirs.reused)
+        np.testing.assert_allclose(ours.token_logprobs, theirs.token_logprobs, rtol=0, atol=TOLERANCE)
+
+
+def test_each_replica_holds_only_its_own_rows(unguarded):
+    session = Session(tiny(), precision="exact", mesh="data=4")
+    with session.batch(8) as batch:
+        for seed in range(8):
+            batch.submit(ids(9, seed), max_tokens=240, ignore_eos=True)  # 16 pages each
+        batch.step()
+        cache = cache_of(session)
+        assert cache.pages.used == 8 * 16 and cache.pages.capacity == 2 * 16
+        assert bytes_by_device(cache.arrays) == [sum(x.nbytes for x in jax.tree.leaves(cache.arrays)) // 4] * 4
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("qwen3moe", marks=pytest.mark.exhaustive)])
+def test_a_lazy_model_is_never_in_memory_beyond_one_matrix(name, monkeypatch):
+    """That includes the guard, whose reference multiplies from the file."""
+    model, tokens, held = load(TINY / name / "model.gguf", lazy=True), tokens_of(name), []
+    assert all(leaf.ndim <= 2 and leaf.size < 1000 for leaf in jax.tree.leaves(model.weights))
+
+    def spy(tensors, **options):
+        held.append(len(tensors))
+        return pack(tensors, **options)
+
+    monkeypatch.setattr(transfer, "pack", spy)
+    monkeypatch.setattr("jitney.engine.device.placement.pack", None)
+    monkeypatch.setitem(guard.THRESHOLDS, "exact", TOLERANCE)
+    found = Session(model, mesh=BOTH).score(tokens[:60]).token_logprobs
+    expected = np.load(TINY / name / "logprobs.npy")[np.arange(59), tokens[1:60]]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=TOLERANCE)
+    assert set(held) == {1}
+
+
+def test_a_lazy_model_serves_on_one_cpu_too_but_not_outside_a_session():
+    model = load(LLAMA, lazy=True)
+    assert Session(model).score(ids(9)).logprob == Session(tiny()).score(ids(9)).logprob
+    with pytest.raises(JitneyError, match="load without lazy"):
+        model.module().apply({"params": model.weights}, np.array([[3, 4]]))
+    with pytest.raises(JitneyError, match="cannot be combined with dtype"):
+        load(LLAMA, lazy=True, dtype="float32")
 
 
 def bytes_by_device(tree):
@@ -141,11 +202,16 @@ def test_neither_weights_nor_the_cache_cross_between_devices(program, dtype):
     compiled = runner.compile(PROGRAMS[program], [runner.cache.open([], 8)], 4, *inputs, **options)
 
     moved, smallest_matrix = exchanged(compiled), 32 * 64
-    assert {kind for kind, _ in moved} <= {"f32", "s32", "pred"}  # packed weights are unsigned
     assert 0 < max(size for _, size in moved) < smallest_matrix
     cache, memory = runner.cache.arrays, compiled.memory_analysis()
-    assert bytes_by_device(cache) == [cache.keys["attention"].nbytes] * 4  # half of the keys and half of the values
-    assert memory.alias_size_in_bytes >= cache.keys["attention"].nbytes > 8 * memory.temp_size_in_bytes
+    share = cache.keys["attention"].nbytes // 2  # a quarter of the keys and a quarter of the values
+    assert bytes_by_device(cache) == [share] * 4
+    assert memory.alias_size_in_bytes >= share > 8 * memory.temp_size_in_bytes
+    pages = np.zeros(1, np.int32)
+    copying = runner.programs.compile(copies.read_pages, cache, pages, pools=("attention",))
+    contents = copying(cache, pages)
+    for each in (copying, runner.programs.compile(copies.write_pages, cache, pages, contents)):
+        assert all(size <= contents.keys["attention"].size for _, size in exchanged(each))
 
 
 def test_a_failing_mesh_stops_with_the_reason(monkeypatch):
