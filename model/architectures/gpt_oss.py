@@ -14,7 +14,7 @@ from jitney.model.architectures.common.translation import Translation, transpose
 from jitney.model.config import Config, LayerSpec
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
-from jitney.model.files.views import rearranged
+from jitney.model.files.views import take
 from jitney.model.layers.mixture import Mixture
 from jitney.model.layers.step import Step
 from jitney.model.ops.fusion import Pending, Value
@@ -81,9 +81,9 @@ def translate(model: Translation) -> None:
 
 def _alternate(both: Tensor, first: int) -> Tensor:
     """Gate and up take turns along the outputs."""
-    if len(both.shape) < 2 or both.shape[1] % 2:
+    if len(both.shape) < 2 or not both.shape[1] or both.shape[1] % 2:
         raise JitneyError(f"{both.name} has shape {both.shape}, but must have an even number of outputs")
-    return rearranged(both, lambda rows: rows[:, first::2], (both.shape[0], both.shape[1] // 2, *both.shape[2:]))
+    return take(both, np.arange(first, both.shape[1], 2), axis=1)
 
 
 ARCHITECTURE = Architecture(

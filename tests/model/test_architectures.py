@@ -9,12 +9,11 @@ import pytest
 
 from jitney.model.loading import load
 from jitney.model.state import State
-from support.backends import BACKENDS, make_ops, needs_native
-from support.data import TINY_MODELS, every_model, shared_file, tiny_folder
+from support.backends import BACKENDS, FASTEST, make_ops, needs_native
+from support.data import SHARED_MODELS, TINY_MODELS, every_model, shared_file, tiny_folder
 from support.variants import COLUMNS, REFERENCES, VARIANTS, Variant
 
 TOLERANCE = 1e-4
-FASTEST = "native" if not needs_native.args[0] else "xla"
 UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # compiles sooner
 if jax.__version_info__ < (0, 11):  # XLA's older emitters are quicker still, but later releases refuse the option.
     UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False
@@ -72,7 +71,10 @@ def test_tiny_models_match_transformers_on_xla(name):
     assert_matches_transformers(name, "xla")
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * (v.base in SHARED_MODELS)) for name, v in VARIANTS.items()],
+)
 def test_variants_match_transformers(name, tmp_path):
     variant = VARIANTS[name]
     found = whole(load(variant.write(tmp_path)), make_ops(FASTEST), variant.tokens(), variant.context)

@@ -143,6 +143,46 @@ def test_a_key_that_older_converters_wrote_for_every_architecture_changes_nothin
     assert (model.config, model.notices) == (load(TINY / "qwen2" / "model.gguf").config, ())
 
 
+def test_ollamas_gemma_3_has_the_settings_of_the_published_model(tmp_path):
+    keys = {
+        "rope.global.freq_base": 5e5,
+        "rope.local.freq_base": 2e4,
+        "rope.freq_base": ABSENT,
+        "rope.freq_base_swa": ABSENT,
+    }
+    model = load(rewritten(tmp_path, "gemma3", {f"gemma3.{key}": value for key, value in keys.items()}))
+    assert [rope.base for rope in model.config.ropes] == [2e4, 5e5] and not model.notices
+    assert model.metadata["gemma3.rope.freq_base"] == 5e5  # which is what `convert` writes
+    with pytest.raises(JitneyError, match=r"rope.global.freq_base is 7.0, but rope.freq_base is"):
+        load(rewritten(tmp_path, "gemma3", {"gemma3.rope.global.freq_base": 7.0}))
+
+    # The sizes that take images name no rope at all, and hold their image encoder.
+    absent = dict.fromkeys((key for key in model.metadata if "rope" in key or "epsilon" in key), ABSENT)
+    model = load(rewritten(tmp_path, "gemma3", absent | {"gemma3.vision.block_count": 27}, {"v.patch.weight": ones(4)}))
+    assert [(rope.base, rope.factor) for rope in model.config.ropes] == [(1e4, 1), (1e6, 8)]
+    assert "rope.scaling.factor 8.0" in model.notices[0]
+
+
+def test_older_gguf_files_of_mixtures_load_as_the_newer_do(tmp_path):
+    tensors = {}
+    for name, tensor in open_gguf(tiny_folder("mixtral") / "model.gguf").tensors.items():
+        if name.endswith("_exps.weight"):
+            each = {name.replace("_exps", f".{n}"): tensor_of(rows, "F32") for n, rows in enumerate(tensor.dense())}
+            tensors |= {name: ABSENT, **each}
+    old = open_checkpoint(rewritten(tmp_path, "mixtral", tensors=tensors))
+    assert_same_tensors(old, open_checkpoint(tiny_folder("mixtral") / "model.gguf"))
+
+    gates = {f"blk.{n}.ffn_gate_inp_shexp.weight": ones(64) for n in range(4)}
+    assert read_config(rewritten(tmp_path, "qwen35moe", tensors=gates)) == read_config(tiny_folder("qwen35moe") / "hf")
+
+
+def test_rope_settings_that_transformers_passes_over_are_noticed(tmp_path):
+    variant = Variant("qwen2", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "attn_factor": 0.9}})
+    assert load(variant.write(tmp_path)).notices == (
+        "as in transformers, these rope settings are not applied: 'attn_factor'",
+    )
+
+
 def test_next_token_prediction_blocks_are_skipped(tmp_path):
     metadata = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
     metadata["qwen35.attention.recurrent_layers"] = np.arange(5) < 3
@@ -196,6 +236,15 @@ def without(name):
         (Variant("llama", tensors=without("lm_head.weight")), "no lm_head.weight"),
         (Variant("llama", tensors=lambda found: found | {"score.weight": np.ones((2, 64))}), "'score.weight'"),
         (Variant("qwen2", tensors=without("model.layers.1.self_attn.k_proj.bias")), "lacks the tensor blk.1.attn_k.b"),
+        (Variant("llama", {"attention_bias": True}), "attention_bias is True, but the checkpoint has no such biases"),
+        (Variant("llama", {"per_layer_config": {"1": {"head_dim": 8}}}), "per_layer_config"),
+        (Variant("olmo3", {"rope_parameters": {"rope_type": "yarn", "factor": 8}}), "one entry for full_attention"),
+        (Variant("lfm2", {"conv_bias": True}), "conv_bias"),
+        (Variant("gemma4", {"use_bidirectional_attention": "all"}), "use_bidirectional_attention is 'all'"),
+        (Variant("gemma4", {"per_layer_config": {"3": {"head_dim": 64}}}), "per_layer_config"),
+        (Variant("gemma4", {"num_kv_shared_layers": 3}), "no keys and values to read"),
+        (Variant("deepseek2", {"scoring_func": "softmax"}), "scoring_func"),
+        (Variant("deepseek2", {"n_group": 3}), "does not suit 2 of 8 experts"),
         (Variant("gpt2", {"scale_attn_by_inverse_layer_idx": True}), "scale_attn_by_inverse_layer_idx"),
         (Variant("qwen3moe", {"mlp_only_layers": [0]}), "mlp_only_layers"),
         (Variant("qwen3moe", {"num_experts_per_tok": 5}), "expert_used_count is 5"),
@@ -239,18 +288,20 @@ def test_other_dtypes_are_refused():
         load(TINY / "llama" / "hf", dtype="int8")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama3-version-4",
-        "yarn-tuned",
-        "longrope-long",
-        "gpt2-first-release",
-        "experts-fused",
-        "gemma3-capped",
-        "qwen35-narrow-keys",
-    ],
-)
+SWEPT = [
+    *("yarn-tuned", "longrope-long", "gpt2-first-release", "experts-fused", "gemma3-capped", "qwen35-narrow-keys"),
+    *(
+        "smollm3-windows",
+        "neox-in-sequence",
+        "gpt-oss-tight",
+        "gemma4-version-5.5",
+        "deepseek-yarn",
+        "lfm2-first-release",
+    ),
+]
+
+
+@pytest.mark.parametrize("name", ["llama3-version-4", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in SWEPT)])
 def test_any_value_of_any_setting_opens_or_is_refused(name, tmp_path):
     path = VARIANTS[name].write(tmp_path) / "config.json"
     config, refused = json.loads(path.read_text()), 0

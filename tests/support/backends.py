@@ -7,6 +7,7 @@ from jitney.model.ops.native import NativeOps
 from jitney.model.ops.xla import XlaOps
 
 needs_native = pytest.mark.skipif(library.library() is None, reason="installed without a C++ compiler")
+FASTEST = "native" if library.library() else "xla"
 INSTRUCTION_SETS = library.instruction_sets() if library.library() else ()
 BACKENDS = ["xla", pytest.param("native", marks=needs_native)]
 # The xla back end, and the native one on every instruction set of this processor.

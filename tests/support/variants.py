@@ -13,7 +13,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jitney.model.files.hf_folder import open_folder
-from support.data import TINY
+from support.data import TINY, tiny_folder
 
 REFERENCES = TINY.parent / "variants" / "logprobs.npz"
 COLUMNS = slice(0, None, 48)  # the part of the vocabulary that the references keep
@@ -29,10 +29,10 @@ class Variant:
     context: int = 96
 
     def tokens(self):
-        return np.array(json.loads((TINY / self.base / "tokens.json").read_text())[: self.context], np.int32)
+        return np.array(json.loads((tiny_folder(self.base) / "tokens.json").read_text())[: self.context], np.int32)
 
     def write(self, folder):
-        source = TINY / self.base / "hf"
+        source = tiny_folder(self.base) / "hf"
         shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
         original = open_folder(source)
         config = {key: value for key, value in (original.metadata | self.settings).items() if value is not ABSENT}
@@ -97,6 +97,7 @@ _LONGROPE = _version_4(
 )
 _LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _GEMMA_SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_MISTRAL_SIGHT = {"model_type": "pixtral", "head_dim": 8, **_GEMMA_SIGHT}
 _QWEN_SIGHT = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 64}
 
 VARIANTS = {
@@ -123,6 +124,39 @@ VARIANTS = {
         _version_4(rope_scaling={"rope_type": "linear", "factor": 8.0}, sliding_window_pattern=3, rms_norm_eps=ABSENT),
         _renamed("^", "language_model.", {"multi_modal_projector.mm_soft_emb_norm.weight": np.ones(8)}),
         outer={"model_type": "gemma3", "vision_config": _GEMMA_SIGHT},
+    ),
+    "granite-biases": Variant("granite", {"attention_bias": True, "mlp_bias": True}, _biased),
+    "smollm3-windows": Variant(
+        "smollm3", _version_4(rope_theta=1e4, no_rope_layers=[1, 0, 1, 0], use_sliding_window=True, sliding_window=10)
+    ),
+    "olmo3-version-4": Variant("olmo3", _version_4(rope_theta=5e5, rope_scaling={"rope_type": "yarn", **_YARN})),
+    "neox-in-sequence": Variant(
+        "gptneox", _version_4(use_parallel_residual=False, rotary_pct=0.5, rotary_emb_base=500)
+    ),
+    "gemma2-uncapped": Variant(
+        "gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "query_pre_attn_scalar": 20}
+    ),
+    "mixtral-window": Variant("mixtral", {"sliding_window": 20}),
+    "mistral3-images": Variant(
+        "mistral3",
+        _rope("yarn", **_YARN, mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.5),
+        _renamed("^", "language_model.", {}),
+        outer={"model_type": "mistral3", "tie_word_embeddings": False, "vision_config": _MISTRAL_SIGHT},
+    ),
+    "gpt-oss-tight": Variant("gpt-oss", {"swiglu_limit": 0.5, "swiglu_alpha": 1.2, **_rope("yarn", **_YARN)}),
+    "gemma4-version-5.5": Variant(
+        "gemma4-moe", {"per_layer_config": ABSENT, "global_head_dim": 64, "num_global_key_value_heads": 1}
+    ),
+    "deepseek-yarn": Variant(
+        "deepseek2", {"rope_interleave": False, **_rope("yarn", **_YARN, mscale=1.0, mscale_all_dim=0.7)}
+    ),
+    "deepseek-v2": Variant(
+        "deepseek2",
+        {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy", "norm_topk_prob": False},
+        lambda tensors: {name: array for name, array in tensors.items() if "e_score" not in name},
+    ),
+    "lfm2-first-release": Variant(
+        "lfm2", _version_4(block_auto_adjust_ff_dim=True, block_ff_dim=130, block_multiple_of=32, rope_theta=1e4)
     ),
     "qwen35-narrow-keys": Variant("qwen35", {"linear_num_key_heads": 4, "linear_key_head_dim": 8}),
     "qwen35-images": Variant(

@@ -16,7 +16,11 @@ from support.variants import COLUMNS, REFERENCES, VARIANTS
 def reference(variant, folder):
     kind = AutoModelForImageTextToText if variant.outer else AutoModelForCausalLM
     model, report = kind.from_pretrained(
-        variant.write(folder), dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        variant.write(folder),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        use_kernels=False,
+        output_loading_info=True,
     )
     # The image encoder is left out of the folders, and text does not go through it.
     assert all("vis" in name or "multi_modal" in name for name in report["missing_keys"]), report
