@@ -16,7 +16,8 @@ from pathlib import Path
 
 import jitney
 from jitney.data.records import Record
-from jitney.scoring.blocks import Options, RowScorer
+from jitney.scoring.blocks import RowScorer
+from jitney.scoring.options import Options
 
 TINY = Path(__file__).parents[1] / "tests/data/tiny-models/llama/model.gguf"
 WINDOW, CONTEXT, CHOICE = 512, 400, 8
@@ -25,8 +26,8 @@ WINDOW, CONTEXT, CHOICE = 512, 400, 8
 def timed(session: jitney.Session, rows: list[dict], batch_size: int | None = None) -> tuple[int, float]:
     """The scored tokens, and the seconds from input rows to output rows, less compiling."""
     session.forget_prefix()
-    scorer, start = RowScorer(session, Options()), time.perf_counter()
-    blocks = scorer.blocks(enumerate(Record(0, row) for row in rows), batch_size)
+    scorer, start = RowScorer(session, Options(), batch_size=batch_size), time.perf_counter()
+    blocks = scorer.scored(enumerate(Record(0, row) for row in rows))
     tokens = sum(output["n_tokens"] for block in blocks for output in block.outputs)
     return tokens, time.perf_counter() - start - scorer.scorer.compile_s
 

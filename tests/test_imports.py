@@ -7,7 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = {"model": "jitney.model", "decode": "jitney.decode", "spec": "jitney.spec", "src/jitney": "jitney"}
-HOST_PARTS = ["data", "engine", "session.py", "receipts.py", "scoring", "evaluation"]  # each imports only earlier ones
+# Each imports only earlier ones.
+HOST_PARTS = ["data", "engine", "session.py", "receipts.py", "jobs", "scoring", "evaluation"]
 
 
 def imported(source):

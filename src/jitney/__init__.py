@@ -31,9 +31,11 @@ if TYPE_CHECKING:
     from jitney.model.model import Model as Model
     from jitney.model.text.loading import load_tokenizer as load_tokenizer
     from jitney.scoring.api import score as score
+    from jitney.scoring.batch_scorer import BatchScorer as BatchScorer
     from jitney.session import Session as Session
 
 _HOMES = {
+    "BatchScorer": "jitney.scoring.batch_scorer",
     "Comparison": "jitney.evaluation.compare",
     "ComputeError": "jitney.model.errors",
     "ForwardPass": "jitney.engine.results",

@@ -178,7 +178,8 @@ def test_no_output_replaces_an_input(tmp_path):
     prompts.write_text("a\n")
     (tmp_path / "link").symlink_to(prompts)
     for flags in (["-o", tmp_path / "link"], ["-o", model], ["--trace", model], ["--trace", prompts]):
-        assert "something else" in jitney("generate", model, "--prompts", prompts, "--overwrite", *flags).refusal
+        refusal = jitney("generate", model, "--prompts", prompts, "--overwrite", *flags).refusal
+        assert ("being read" if flags[0] == "-o" else "something else") in refusal
     assert (model.read_bytes(), prompts.read_text()) == (MODEL.read_bytes(), "a\n")
 
 

@@ -1,10 +1,15 @@
 """Rows and files for the tests of batch scoring."""
 
+import itertools
 import json
 import random
 from functools import cache
 
+import pytest
+import zstandard
+
 import jitney
+from jitney.jobs.output import Output
 from support import cli
 from support.data import TINY
 
@@ -44,3 +49,48 @@ def read_rows(path):
 def score(source, out, *flags, model=MODEL):
     """Four rows at a time, unless `flags` say otherwise, so that tests share their programs."""
     return cli.jitney("score", model, source, "-o", out, "--json", "--batch-size", 4, *flags)
+
+
+def interrupt(source, out, *flags, blocks=3):
+    """Ctrl-C after some blocks: three of them hold 16 rows."""
+    calls, append = itertools.count(), Output.append
+
+    def until_interrupted(*arguments, **options):
+        if next(calls) == blocks:
+            raise KeyboardInterrupt
+        append(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Output, "append", until_interrupted)
+        assert score(source, out, *flags).status == 130
+
+
+def lasting(summary):
+    """What does not depend on how the job was run, or where its files are."""
+    ignored = ("path", "output", "resumed", "timings", "shards", "route")
+    return {
+        key: lasting(value) if isinstance(value, dict) else value
+        for key, value in summary.items()
+        if key not in ignored
+    }
+
+
+def write_shards(folder, count, rows=5):
+    """Compressed shards of texts, a part of them in a folder of their own."""
+    (folder / "more").mkdir(parents=True)
+    for index in range(count):
+        texts = [row for row in mixed_rows(5 * rows, seed=index) if "text" in row]
+        lines = "".join(json.dumps({"id": f"{index}-{at}"} | row) + "\n" for at, row in enumerate(texts))
+        (folder / ("more" if index % 3 == 2 else "") / f"{index:03}.jsonl.zst").write_bytes(
+            zstandard.compress(lines.encode())
+        )
+    return folder
+
+
+def tree(folder):
+    """Every file's bytes by its name, a job's own records included."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def outputs(folder):
+    return {name: data for name, data in tree(folder).items() if not name.startswith(".")}

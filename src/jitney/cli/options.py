@@ -77,9 +77,9 @@ def prefix(given: str | None) -> int | Literal["auto"] | None:
     """The value of `--prefix-token`."""
     if given is None or given == "auto":
         return "auto"
-    if given != "none" and not given.isdecimal():
+    if given.lower() != "none" and not (given.isdecimal() and len(given) < 10):
         raise JitneyError(f"--prefix-token is {given!r}; it must be a token id, or none")
-    return None if given == "none" else int(given)
+    return None if given.lower() == "none" else int(given)
 
 
 def template_arguments(given: str | None) -> dict[str, Any]:

@@ -67,36 +67,43 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), *,
 
 
 @contextmanager
-def progress(description: str, *, bar: bool = True) -> Iterator[Update]:
-    """Gives `update(done, total)`. A terminal gets a bar; a log gets a line every few seconds, and one at the end.
+def progress(description: str) -> Iterator[Update]:
+    """Gives `update(done, total)`."""
+    with status(timed=True) as update:
+        yield lambda done, total: update(done / total if total else None, f"{description}: {done}/{total}")
 
-    A command that prints its results as it goes asks for no `bar`, which would draw over them.
+
+@contextmanager
+def status(*, bar: bool = True, timed: bool = False) -> Iterator[Callable[[float | None, str], None]]:
+    """Gives `update(share_done, text)`. A terminal gets a bar; a log gets a line every few seconds, and one at the end.
+
+    A command that prints its results as it goes asks for no `bar`, which would draw over them. A `timed` bar
+    adds its own estimate of the time left.
     """
     if not (bar and sys.stderr.isatty()):
-        yield _logged(description)
+        due, pending = time.monotonic() + LOG_EVERY_S, ""
+
+        def log(_: float | None, text: str) -> None:
+            nonlocal due, pending
+            pending = text
+            if time.monotonic() >= due:
+                note(text)
+                due, pending = time.monotonic() + LOG_EVERY_S, ""
+
+        yield log
+        if pending:
+            note(pending)
         return
     from rich import progress as bars
     from rich.console import Console
 
-    title = bars.TextColumn("{task.description}", markup=False)
-    columns = title, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
+    text = bars.TextColumn("{task.description}", markup=False)
+    columns = bars.BarColumn(20), bars.TaskProgressColumn(), text, *[bars.TimeRemainingColumn()] * timed
     with bars.Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
     ) as shown:
-        task = shown.add_task(_cell(description), total=None)
-        yield lambda done, total: shown.update(task, completed=done, total=total)
-
-
-def _logged(description: str) -> Update:
-    due = time.monotonic() + LOG_EVERY_S
-
-    def update(done: int, total: int) -> None:
-        nonlocal due
-        if done == total or time.monotonic() >= due:
-            note(f"{description}: {done}/{total}")
-            due = time.monotonic() + LOG_EVERY_S
-
-    return update
+        task = shown.add_task("", total=None)
+        yield lambda share, text: shown.update(task, description=_cell(text), completed=share, total=share and 1)
 
 
 def _cell(value: object) -> str:

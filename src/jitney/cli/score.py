@@ -1,92 +1,93 @@
 """`jitney score`."""
 
-from pathlib import Path
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import typer
 
-from jitney.cli import options, output
+from jitney.cli import jobs, options, output
 from jitney.cli.groups import with_groups
 from jitney.cli.hosts import Hosts, Mesh, join
 from jitney.model.errors import JitneyError
-
-OutputFile = Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="The file to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start over, whatever the output file holds.")]
 
 
 @with_groups
 def score(
     model: options.ModelName,
-    rows: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="JSON Lines, CSV, TSV, Parquet, or a text on each line.")
+    places: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Files of rows, folders, quoted patterns, URLs, or -.")
     ],
     *,
-    path: OutputFile,
-    batch_size: Annotated[
-        int | None, typer.Option("--batch-size", "-b", metavar="N", min=1, help="By default, what fits in memory.")
-    ] = None,
+    job: jobs.JobOptions,
     token_logprobs: Annotated[
         bool, typer.Option("--token-logprobs", help="Add each token's log-probability, id and character span.")
     ] = False,
     top_logprobs: Annotated[int, typer.Option(metavar="K", min=0, help="Add each position's K likeliest tokens.")] = 0,
-    text_column: Annotated[str | None, typer.Option(metavar="NAME", help="Score this field as the text.")] = None,
+    word_logprobs: Annotated[
+        bool, typer.Option("--word-logprobs", help="Add each word's log-probability and surprisal.")
+    ] = False,
+    text_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Score this field as the text, such as meta.body.")
+    ] = None,
     id_column: Annotated[str | None, typer.Option(metavar="NAME", help="Take each row's id from this field.")] = None,
     keep_columns: Annotated[str, typer.Option(metavar="A,B|all", help="Copy these fields to the output.")] = "",
     long: Annotated[
         Literal["error", "truncate", "rolling"], typer.Option(help="What to do with a row longer than the context.")
     ] = "error",
-    prefix_token: Annotated[
-        str | None, typer.Option(metavar="ID|none", help="What precedes a text. By default BOS, or else EOS.")
-    ] = None,
+    prefix_token: options.PrefixToken = None,
     parse_special: options.ParseSpecial = False,
-    shard: Annotated[str, typer.Option(metavar="I/N", help="Score only part I of N, counting from 0.")] = "0/1",
-    keep_going: Annotated[bool, typer.Option("--keep-going", help="Write an error row for a bad row.")] = False,
-    overwrite: Overwrite = False,
-    format: Annotated[
-        Literal["jsonl", "csv", "tsv", "parquet", "text"] | None, typer.Option(help="By default, as INPUT's name says.")
-    ] = None,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
     encoding: options.Encoding = "utf-8",
     where: options.Where,
     mesh: Mesh = None,
     hosts: Hosts = None,
     json: options.Json = False,
 ) -> None:
-    """Write the log-probability of each row of a file. The same command resumes an interrupted job."""
-    from jitney.scoring.source import survey
-
-    prefix, source = _prefix(prefix_token), survey(rows, format, encoding, shard)
+    """Write the log-probability and perplexity of each row. The same command resumes an interrupted job."""
+    if job.output is None:
+        raise JitneyError("name the output with -o or --output: a file, a FOLDER/, or - for standard output")
+    if job.engine == "ray" and (mesh or hosts):
+        raise JitneyError("--engine ray gives each device a model of its own, so it takes no --mesh or --hosts")
+    is_table = {"csv", "tsv"} & {*f"{job.out.name}.{job.output_format}".lower().split(".")[1:]}
+    if word_logprobs and is_table and (token_logprobs or top_logprobs):
+        raise JitneyError("with --word-logprobs a CSV has one word a row, and no place for tokens: use JSON Lines")
+    prefix, source = options.prefix(prefix_token), job.source(places, encoding, json)
     if hosts is not None:
+        if any(file.is_stream for file in source.files):
+            raise JitneyError("with --hosts every process reads the input, so it cannot be a pipe")
         join(hosts, mesh)
-    session = options.open_session(model, fallback=False, mesh=mesh, **vars(where))
-    from jitney.scoring.blocks import Options, RowScorer
-    from jitney.scoring.job import run_job
+    from jitney.scoring.options import Options
+    from jitney.scoring.task import ScoringTask
 
-    chosen = Options(
-        session.context, long, prefix, parse_special, text_column, id_column, keep_columns, token_logprobs, top_logprobs
-    )
-    with output.progress("rows") as update:
-        scorer = RowScorer(session, chosen, keep_going)
-        summary = run_job(scorer, source, path, batch_size=batch_size, overwrite=overwrite, progress=update)
-    if summary:
-        report(summary, json)
+    copying, extras = (text_column, id_column, keep_columns), (token_logprobs, top_logprobs, word_logprobs)
+    arguments = options.template_arguments(chat_template_kwargs)
+    chosen = Options(None, long, prefix, parse_special, *copying, *extras, arguments)
+    opening = job.opener(model, fallback=False, mesh=mesh, **vars(where))
+    task = ScoringTask(opening if hosts is None else cache(opening), chosen, job.keep_going, job.batch_size)
+    if hosts is None:
+        summary = job.run(task, source, job.executor(where))
+    else:
+        import jax
+
+        from jitney.jobs.hosts import follow, leading
+
+        if jax.process_index():
+            return follow(task, source)
+        with leading(source) as executor:
+            summary = job.run(task, source, executor)
+    report(summary, json)
+    jobs.exit_if_incomplete(summary)
 
 
 def report(summary: dict[str, Any], json: bool) -> None:
-    if summary["errors"]:
-        output.note(f"notice: {summary['errors']:,} of {summary['rows']:,} rows have an error instead of a score")
+    jobs.note_errors(summary)
     if json:
         output.print_json(summary)
-        return
-    counts = [name for name in ("rows", "resumed", "errors", "truncated", "tokens") if summary.get(name)]
-    lines = [(name, f"{summary[name]:,}") for name in counts]
-    output.print_table([("output", summary["output"]), *lines, ("logprob", f"{summary['logprob']:.4f}")])
-
-
-def _prefix(given: str | None) -> int | Literal["auto"] | None:
-    if given is None:
-        return "auto"
-    if given.lower() == "none":
-        return None
-    if not (given.isdecimal() and len(given) < 10):
-        raise JitneyError(f"--prefix-token is {given!r}; it must be a token id, or none")
-    return int(given)
+    elif summary["output"] is not None:
+        counts = [name for name in ("files", "rows", "resumed", "errors", "truncated", "tokens") if summary.get(name)]
+        lines = [("output", summary["output"]), *((name, f"{summary[name]:,}") for name in counts)]
+        if summary["receipt"]["kind"] == "score":
+            prefix, logprob = summary["receipt"]["settings"]["prefix_token"], summary["logprob"]
+            lines += [("prefix token", "none" if prefix is None else prefix)]
+            lines += [("logprob", "none" if logprob is None else f"{logprob:.4f}")]
+        output.print_table(lines)

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, get_args
@@ -65,6 +65,13 @@ def read_records(
         else:
             records = delimited_records(file.label, _lines(file, stream, encoding), kind, format_1)
         yield from (replace(record, file=file.label) for record in records)
+
+
+def read_files(files: Sequence[File], encoding: str, format: str | None, format_1: bool = False) -> Iterator[Record]:
+    """The rows of each file in turn. Where there are several, a row's place includes its file's name."""
+    for file in files:
+        for record in read_records(file, encoding=encoding, format=format, format_1=format_1):
+            yield replace(record, among=file.name) if len(files) > 1 else record
 
 
 def _lines(file: File, stream: BinaryIO, encoding: str) -> Iterator[str]:

@@ -20,13 +20,15 @@ class Record:
     problem: str | None = None
     unit: str = "line"
     file: str | None = None
+    among: str | None = None  # the file's own name, if the row is read among those of others
 
     @property
     def place(self) -> str:
-        return f"{self.unit} {self.line}"
+        """For an error row, which stays the same when the files move."""
+        return f"{self.among}, {self.unit} {self.line}" if self.among else f"{self.unit} {self.line}"
 
     def refusal(self, cause: object) -> JitneyError:
-        return JitneyError(f"{self.file}, {self.place}: {cause}" if self.file else f"{self.place}: {cause}")
+        return JitneyError(f"{self.file}, {self.unit} {self.line}: {cause}" if self.file else f"{self.place}: {cause}")
 
     def listed(self) -> str:
         return ", ".join(map(repr, self.fields)) or "none"
@@ -58,6 +60,14 @@ class Record:
             return as_text(name, self.get(name))
         except JitneyError as error:
             raise self.refusal(error) from error
+
+    def decoded(self, name: str) -> Any:
+        """The object in a field, which a cell of a table spells in JSON, or None."""
+        value = self.get(name) if self.holds(name) else None
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            raise JitneyError(f"{name} must be an object, or an object spelled in JSON") from None
 
     def filled(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that have a value, or else the first that is there at all."""

@@ -33,6 +33,7 @@ class File:
     name: str  # within the folder or pattern that it was found in
     size: int | None = None
     stamp: str | None = None  # changes when the file does
+    is_copy: bool = False  # of a stream, for the time of a job
 
     def __str__(self) -> str:
         return self.label
@@ -44,12 +45,19 @@ class File:
     @property
     def url(self) -> str:
         """What finds it again from another working folder."""
-        return self.path if self.local or self.fs is None else self.label
+        if self.is_copy or self.fs is None:
+            return STANDARD
+        return self.path if self.local else self.label
 
     @property
     def is_stream(self) -> bool:
         """Whether it can be read only once."""
         return self.fs is None or bool(self.local and (self.local.is_fifo() or self.local.is_char_device()))
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether it is spelled as one, with a last slash, or is one on this machine."""
+        return self.label.partition("::")[0].endswith("/") or bool(self.local and self.local.is_dir())
 
     @property
     def compression(self) -> str | None:

@@ -21,21 +21,15 @@ from jitney.model.loading import load
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
 from jitney.receipts import JsonObject
-from jitney.scoring import api, identity, job
-from jitney.scoring.blocks import Options, RowScorer
+from jitney.scoring import api
 from jitney.scoring.run import OnProgress, session_for
 from jitney.session import Session
 
 Given = str | os.PathLike[str] | Model | Session
 
-_JOB_FIELDS = {
-    "input.source.format": str,
-    "input.source.encoding": str,
-    "shard.index": int,
-    "shard.count": int,
-    "environment.batch_size": int | None,
-    **{f"settings.{each.name}": object for each in fields(Options)},
-}
+_ROWS_FIELDS: dict[str, Any] = {"settings": dict, "environment.batch_size": int | None}
+_READING_FIELDS: dict[str, Any] = {"input.source.format": str | None, "input.source.encoding": str}
+_JOB_FIELDS = _ROWS_FIELDS | _READING_FIELDS | {"shard.index": int, "shard.count": int, "scored.rows": int}
 
 
 def reproduce(
@@ -82,9 +76,7 @@ def reproduce(
 
 def _measured(receipt: JsonObject, opening: Iterable[Session], text: Source | None, progress: OnProgress | None) -> Any:
     reading = Reading(*(field(receipt, f"text.source.{each.name}", each.type) for each in fields(Reading)))
-    if text is None:
-        paths = field(receipt, "text.source.path", str | list | None)
-        text = [_still_there(path, "text") for path in (paths if isinstance(paths, list) else [paths])]
+    text = _recorded_files(receipt, "text") if text is None else text
     name, format_1 = field(receipt, "protocol.name", str), receipt["format"] == 1
     settings = {key: field(receipt, f"protocol.{key}", int | None) for key in ("context", "stride", "windows")}
     if not format_1:
@@ -97,30 +89,26 @@ def _measured(receipt: JsonObject, opening: Iterable[Session], text: Source | No
     return perplexity.measure(runs[0], plan, field(receipt, "environment.batch_size", int | None), progress)
 
 
-def _scored(
-    receipt: JsonObject, opening: Iterable[Session], text: Source | None, progress: OnProgress | None
-) -> JsonObject:
+def _scored(receipt: JsonObject, opening: Iterable[Session], text: Any, progress: OnProgress | None) -> JsonObject:
     for name, kind in _JOB_FIELDS.items():
         field(receipt, name, kind)
-    text = text[0].local if isinstance(text, list) and len(text) == 1 and isinstance(text[0], File) else text
-    if not isinstance(text, os.PathLike | None):
+    places = api.places_of(_recorded_files(receipt, "input") if text is None else text)
+    if not places:
         raise JitneyError("the input of a scoring job is a file: give it as a pathlib.Path")
-    path = _still_there(field(receipt, "input.source.path", str), "text").local if text is None else Path(text)
-    return job.rerun(next(iter(opening)), receipt, path, progress)
+    return api.rerun(next(iter(opening)), receipt, places, progress)
 
 
 def _rows_scored(receipt: JsonObject, opening: Iterable[Session], text: Any, progress: OnProgress | None) -> JsonObject:
-    text = text[0].local if isinstance(text, list) and len(text) == 1 and isinstance(text[0], File) else text
     if text is None:
         raise JitneyError("a receipt of jitney.score holds no rows: give them, or the path of their file, as the text")
-    settings = {each.name: field(receipt, f"settings.{each.name}", object) for each in fields(Options)}
-    batch_size = field(receipt, "environment.batch_size", int | None)
-    scorer, kind, encoding = RowScorer(next(iter(opening)), Options(**settings), keep_going=True), None, "utf-8"
-    if "input" in receipt:  # the first receipts of format 1 have none
-        kind = field(receipt, "input.source.format", str | None)
-        encoding = field(receipt, "input.source.encoding", str)
-        scorer.set_date(identity.date_of(receipt))
-    return {"receipt": api.score_rows(scorer, text, batch_size, kind, encoding).receipt}
+    for name, kind in (_ROWS_FIELDS | (_READING_FIELDS if "input" in receipt else {})).items():
+        field(receipt, name, kind)
+    return {"receipt": api.rescore_rows(next(iter(opening)), receipt, text).receipt}
+
+
+def _recorded_files(receipt: JsonObject, key: str) -> list[File]:
+    paths = field(receipt, f"{key}.source.path", str | list | None)
+    return [_still_there(path, "text") for path in (paths if isinstance(paths, list) else [paths])]
 
 
 def _still_there(path: Any, what: str) -> File:

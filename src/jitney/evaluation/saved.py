@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 from jitney import receipts
-from jitney.data.storage import opened
+from jitney.data.storage import locate, opened
 from jitney.evaluation.statistics import FEW_PASSAGES
+from jitney.jobs.folder import OutputFolder
 from jitney.model.errors import JitneyError
 from jitney.receipts import JsonObject
 
@@ -78,6 +79,8 @@ def field(record: Any, name: str, kind: Any) -> Any:
 
 
 def _read(path: str) -> Any:
+    if locate(path).is_folder:
+        return OutputFolder(locate(path)).receipt()
     with opened(path) as file:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:

@@ -1,21 +1,26 @@
-"""`jitney.score`."""
+"""`jitney.score`, and scoring again from a receipt."""
 
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any, Literal
 
 from jitney import receipts
-from jitney.data.readers import read_records
+from jitney.data import inputs
+from jitney.data.readers import read_files
 from jitney.data.records import Record
-from jitney.model.errors import JitneyError
+from jitney.data.storage import File, Place
+from jitney.jobs import identity
+from jitney.jobs.driver import JobDriver, JobStatus
+from jitney.jobs.run import rerun_job
+from jitney.jobs.source import JobInput
+from jitney.jobs.tally import Tally, hexadecimal
+from jitney.jobs.task import run_here
 from jitney.model.model import Model
-from jitney.scoring import identity
-from jitney.scoring.blocks import Options, RowScorer
-from jitney.scoring.run import checked_batch_size, session_for
-from jitney.scoring.tally import Tally, hexadecimal
+from jitney.scoring.blocks import RowScorer
+from jitney.scoring.options import Options
+from jitney.scoring.run import OnProgress, session_for
+from jitney.scoring.task import ScoringTask
 from jitney.session import Session
 
 
@@ -27,11 +32,12 @@ class ScoredRows(list[dict[str, Any]]):
 
 def score(
     model: Model | Session,
-    rows: Iterable[Mapping[str, Any] | str] | os.PathLike[str],
+    rows: Iterable[Mapping[str, Any] | str] | os.PathLike[str] | Sequence[os.PathLike[str]],
     *,
     batch_size: int | None = None,
     token_logprobs: bool = False,
     top_logprobs: int = 0,
+    word_logprobs: bool = False,
     text_column: str | None = None,
     id_column: str | None = None,
     keep_columns: Sequence[str] | str = (),
@@ -39,6 +45,7 @@ def score(
     long: Literal["error", "truncate", "rolling"] = "error",
     prefix_token: int | Literal["auto"] | None = "auto",
     parse_special: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     keep_going: bool = False,
     format: str | None = None,
     encoding: str = "utf-8",
@@ -46,44 +53,73 @@ def score(
 ) -> ScoredRows:
     """The output rows of `jitney score`, whose flags the keywords are named after.
 
-    `rows` holds dicts and texts, or is the `pathlib.Path` of a file. `placement` holds keywords of `Session`, such as
-    `precision` and `backend`, and goes only with a model.
+    `rows` holds dicts and texts. Or it says where they are: a `pathlib.Path` of a file, a folder or a pattern, a list
+    of such paths, or a URL. `placement` holds keywords of `Session`, such as `precision` and `backend`, and goes only
+    with a model.
     """
-    options = Options(
-        context, long, prefix_token, parse_special, text_column, id_column, keep_columns, token_logprobs, top_logprobs
-    )
-    scorer = RowScorer(session_for(model, context, placement), options, keep_going)
-    return score_rows(scorer, rows, batch_size, format, encoding)
+    copying, extras = (text_column, id_column, keep_columns), (token_logprobs, top_logprobs, word_logprobs)
+    options = Options(context, long, prefix_token, parse_special, *copying, *extras, chat_template_kwargs)
+    scorer = RowScorer(session_for(model, context, placement), options, keep_going, batch_size)
+    return _scored(scorer, rows, format, encoding)
 
 
-def score_rows(scorer: RowScorer, rows: Any, batch_size: int | None, format: str | None, encoding: str) -> ScoredRows:
-    is_file = isinstance(rows, os.PathLike)
-    records = read_records(Path(rows), encoding=encoding, format=format) if is_file else _records(rows)
+def rescore_rows(session: Session, receipt: receipts.JsonObject, rows: Any) -> ScoredRows:
+    """What `score` gives for the rows under the settings of a receipt that it made."""
+    reading = receipt.get("input", {}).get("source", {})  # the first receipts of format 1 have none
+    scorer = RowScorer(session, Options.restored(receipt["settings"]), keep_going=True, earlier=receipt)
+    return _scored(scorer, rows, reading.get("format"), reading.get("encoding", "utf-8"))
+
+
+def rerun(
+    session: Session, receipt: receipts.JsonObject, places: Sequence[Place], progress: OnProgress | None = None
+) -> receipts.JsonObject:
+    """The summary of a receipt's job, done again on the input at `places`. Its output is thrown away."""
+
+    def tell(status: JobStatus) -> None:
+        if progress:
+            progress(status.rows, max(status.rows, receipt["scored"]["rows"]))
+
+    reading, shard = receipt["input"]["source"], receipt["shard"]
+    files = tuple(inputs.find(places, reading["format"]))
+    source = JobInput(files, reading["format"], reading["encoding"], (shard["index"], shard["count"]))
+    task = ScoringTask(lambda: session, Options.restored(receipt["settings"]), keep_going=True)
+    with JobDriver(task, run_here, tell) as driver:
+        return rerun_job(driver, source, receipt)
+
+
+def _scored(scorer: RowScorer, rows: Any, format: str | None, encoding: str) -> ScoredRows:
+    places = places_of(rows)
+    records = read_files(inputs.find(places, format), encoding, format, scorer.format_1) if places else _records(rows)
     outputs, tally = ScoredRows(), Tally()
     receipts.start_hashing(scorer.model)
-    for block in scorer.blocks(enumerate(records), checked_batch_size(batch_size)):
+    for block in scorer.scored(enumerate(records)):
         if block.bad:
-            raise JitneyError(f"{block.bad.record.place}: {block.bad.error}")
+            raise block.bad
         outputs += block.outputs
-        tally = sum(map(identity.input_tally, block.rows), tally)
+        tally += block.tally
     logprobs = [(output.get("logprob"), output.get("token_logprobs")) for output in outputs]
+    worker = identity.of_worker("rows", scorer.session, scorer.batch_size, scorer.day, scorer.format_1)
+    total = {} if scorer.format_1 else {"logprob": tally.total}
     outputs.receipt = {
-        "format": receipts.FORMAT,
-        "kind": "rows",
-        "model": receipts.model_record(scorer.session),
-        "input": {"source": {"format": format, "encoding": encoding, "date": scorer.date}},
-        "settings": asdict(scorer.options),
-        "environment": receipts.batched_environment(scorer.session, batch_size),
+        **{key: worker[key] for key in ("format", "kind", "model")},
+        "input": {"source": {"format": format, "encoding": encoding, "date": worker["date"]}},
+        "settings": scorer.options.stored(),
+        "environment": worker["environment"],
         "scored": {"ids": hexadecimal(tally.ids), "rows": tally.rows, "tokens": tally.tokens},
-        "numbers": {"logprobs": hashlib.sha256(repr(logprobs).encode()).hexdigest()},
+        "numbers": {"logprobs": hashlib.sha256(repr(logprobs).encode()).hexdigest()} | total,
     }
     return outputs
 
 
+def places_of(rows: Any) -> Sequence[Place]:
+    """The files that `rows` names: none, if it holds the rows themselves."""
+    if isinstance(rows, os.PathLike) or (isinstance(rows, str) and "://" in rows and " " not in rows):
+        return [rows]
+    return rows if isinstance(rows, list | tuple) and all(isinstance(row, os.PathLike | File) for row in rows) else ()
+
+
 def _records(rows: Any) -> Iterator[Record]:
-    # Each of these can be iterated, but gives characters or the names of columns.
-    if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "columns") or not isinstance(rows, Iterable):
-        raise JitneyError(f"rows is a {type(rows).__name__}; give a list of dicts or texts, or a pathlib.Path")
+    inputs.check_rows(rows)
     for index, row in enumerate(rows):
         if isinstance(row, str | Mapping):
             yield Record(index, {"text": row} if isinstance(row, str) else row, unit="row")

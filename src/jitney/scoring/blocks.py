@@ -1,51 +1,31 @@
 """Turns input rows into output rows, a block at a time. Nothing here writes a file."""
 
 import itertools
+import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import date
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
 
 from jitney.data.records import Record
 from jitney.engine.results import Scores, Span
-from jitney.engine.settings import MOST_TOP_LOGPROBS, whole
+from jitney.jobs import identity
+from jitney.jobs.journal import Header
+from jitney.jobs.tables import WORD_COLUMNS
+from jitney.jobs.tally import Tally, digest_term, record_term
+from jitney.jobs.templates import template_date
 from jitney.model.errors import JitneyError
-from jitney.scoring.rows import LONG, Encoded, RowEncoder, prefix_token, template_date
-from jitney.scoring.run import Run
+from jitney.scoring import words
+from jitney.scoring.forms import Encoded, RowEncoder
+from jitney.scoring.options import Options
+from jitney.scoring.run import Run, checked_batch_size
 from jitney.session import Session
 
-RESULTS = ("id", "logprob", "n_tokens", "n_bytes", "is_greedy", "truncated", "error")
-TOKEN_RESULTS = ("token_logprobs", "token_ids", "offsets")
-
-
-@dataclass(frozen=True)
-class Options:
-    """What decides an output row, besides the model and the input row."""
-
-    context: int | None = None
-    long: str = "error"
-    prefix_token: int | Literal["auto"] | None = "auto"
-    parse_special: bool = False
-    text_column: str | None = None
-    id_column: str | None = None
-    keep_columns: Sequence[str] | str = ()  # names, or "all"
-    token_logprobs: bool = False
-    top_logprobs: int = 0
-
-    def settled(self, session: Session) -> "Options":
-        """Checked, and with the session's defaults in place."""
-        if self.long not in LONG:
-            raise JitneyError(f"long is {self.long!r}; the choices are {', '.join(LONG)}")
-        kept = self.keep_columns
-        if kept != "all":
-            kept = [name.strip() for name in kept.split(",") if name.strip()] if isinstance(kept, str) else list(kept)
-        return replace(
-            self,
-            context=session.context if self.context is None else whole("the context", self.context, 2, session.context),
-            prefix_token=prefix_token(session.model.tokenizer, self.prefix_token),
-            keep_columns=kept,
-            top_logprobs=whole("top_logprobs", self.top_logprobs, 0, MOST_TOP_LOGPROBS),
-        )
+MOST_NLL = 709.0  # for each token, beyond which a perplexity is too large for a float
 
 
 @dataclass(frozen=True)
@@ -56,65 +36,73 @@ class PreparedRow:
     encoded: Encoded | None
     error: str | None = None
 
-    @property
-    def spans(self) -> list[Span]:
-        return self.encoded.spans if self.encoded else []
+    def tally(self, logprob: float) -> Tally:
+        spans = self.encoded.spans if self.encoded else []
+        return Tally(
+            rows=1,
+            errors=int(self.encoded is None),
+            truncated=int(bool(self.encoded and self.encoded.truncated)),
+            tokens=sum(len(span.tokens) - span.first for span in spans),
+            logprob=Fraction(logprob),
+            records=record_term(self.number, self.record),
+            ids=digest_term(self.number, [(span.first, span.tokens) for span in spans]),
+        )
 
 
 @dataclass(frozen=True)
 class ScoredBlock:
-    rows: list[PreparedRow]
     outputs: list[dict[str, Any]]
-    bad: PreparedRow | None  # the row that cut the block short, and ends the run
+    tally: Tally
+    bad: JitneyError | None  # of the row that cut the block short, and ends the run
 
 
 class RowScorer(Run):
-    def __init__(self, session: Session, options: Options, keep_going: bool = False) -> None:
-        self.options, self.keep_going = options.settled(session), keep_going
-        model, o = session.model, self.options
-        super().__init__(session, o.top_logprobs)
-        self._taken = {*RESULTS, *TOKEN_RESULTS * bool(o.token_logprobs), *["top_logprobs"] * bool(o.top_logprobs)}
-        assert o.context and o.prefix_token != "auto"
-        self._encoder = RowEncoder(
-            model.tokenizer, model.config.vocab_size, o.context, o.prefix_token, o.long, o.parse_special, o.text_column
-        )
-        self.set_date(None)
+    """`earlier` is the header or receipt of a run whose rules, date and batch size this one keeps."""
 
-    @property
-    def date(self) -> str | None:
-        """The day that the chat template is told, in ISO 8601. None if it never asks."""
-        return self._encoder.day.isoformat() if self._encoder.day else None
+    def __init__(
+        self,
+        session: Session,
+        options: Options,
+        keep_going: bool = False,
+        batch_size: int | None = None,
+        earlier: Header | None = None,
+        today: date | None = None,
+    ) -> None:
+        self.format_1, self.keep_going = identity.is_format_1(earlier), keep_going
+        self.options = options.settled(session, self.format_1)
+        super().__init__(session, self.options.top_logprobs)
+        self.batch_size = identity.kept_batch_size(checked_batch_size(batch_size), earlier, session.shape_invariant)
+        tokenizer, vocabulary = self.model.tokenizer, self.model.config.vocab_size
+        tokenizer = tokenizer.format_1() if self.format_1 else tokenizer
+        self.day = template_date(tokenizer, earlier, today or date.today())
+        self._encoder = RowEncoder(tokenizer, vocabulary, self.options, self.day, self.format_1)
+        self._taken = {*self.options.columns(), "truncated", *WORD_COLUMNS * self.options.word_logprobs}
+        if self.options.word_logprobs:
+            self.scorer.groups = words.token_groups(tokenizer, vocabulary)
 
-    def set_date(self, recorded: str | None) -> None:
-        """An earlier run's `date`, or None for today."""
-        self._encoder = replace(self._encoder, day=template_date(self.model.tokenizer, recorded))
-
-    def blocks(
-        self, records: Iterable[tuple[int, Record]], batch_size: int | None, done: int = 0
-    ) -> Iterator[ScoredBlock]:
+    def scored(self, records: Iterable[tuple[int, Record]], done: int = 0) -> Iterator[ScoredBlock]:
         """The scorer's blocks. Without `keep_going`, the first bad row ends them."""
 
         def rows() -> Iterator[PreparedRow]:
-            for row in itertools.starmap(self.prepare, records):
+            for row in itertools.starmap(self._prepared, records):
                 yield row
                 if row.error and not self.keep_going:
                     return
 
-        for block in self.scorer.blocks(rows(), lambda row: row.spans, batch_size, done):
+        for block in self.scorer.blocks(rows(), self._spans, self.batch_size, done):
             self.check_device()
             bad = block.pop()[0] if block[-1][0].error and not self.keep_going else None
-            yield ScoredBlock([row for row, _ in block], list(itertools.starmap(self._output, block)), bad)
+            outputs = list(itertools.starmap(self._output, block))
+            tallies = (row.tally(output.get("logprob", 0)) for (row, _), output in zip(block, outputs, strict=True))
+            yield ScoredBlock(outputs, sum(tallies, Tally()), bad and bad.record.refusal(bad.error))
 
-    def prepare(self, number: int, record: Record) -> PreparedRow:
+    def _prepared(self, number: int, record: Record) -> PreparedRow:
         o, id_column = self.options, self.options.id_column or "id"
         given = record.get(id_column)
         copied = {"id": number if given is None else given}
         for name in record.fields if o.keep_columns == "all" else o.keep_columns:
-            if not record.has(name) or str(name).casefold() == id_column.casefold() == "id":
-                continue
-            if name in self._taken:  # not a bad row: every row of a table would be one
-                raise JitneyError(f"--keep-columns cannot copy {name!r}, because an output field has that name")
-            copied[name] = record.get(name)
+            if record.has(name) and not str(name).casefold() == id_column.casefold() == "id":
+                copied[self._name_of_copy(name)] = record.get(name)
         try:
             if record.problem:
                 raise JitneyError(record.problem)
@@ -125,27 +113,42 @@ class RowScorer(Run):
         except JitneyError as error:
             return PreparedRow(number, record, copied, None, str(error))
 
+    def _name_of_copy(self, name: str) -> str:
+        if name == "perplexity":  # many corpora have one from another model
+            if not self.format_1:
+                logging.getLogger("jitney").warning("the input's perplexity is copied as input_perplexity")
+            return name if self.format_1 else "input_perplexity"
+        if name in self._taken:  # not a bad row: every row of a table would be one
+            raise JitneyError(f"--keep-columns cannot copy {name!r}, because an output field has that name")
+        return name
+
+    def _spans(self, row: PreparedRow) -> list[Span]:
+        if row.encoded and self.options.word_logprobs and self.options.context:
+            return words.one_further(row.encoded.spans, self.options.context)
+        return row.encoded.spans if row.encoded else []
+
     def _output(self, row: PreparedRow, windows: list[Scores]) -> dict[str, Any]:
-        if row.encoded is None:
+        if (encoded := row.encoded) is None:
             return {"id": None, "error": f"{row.record.place}: {row.error}"} | row.copied
-        logprobs = [value for scores in windows for value in scores.token_logprobs.tolist()]
-        output: dict[str, Any] = {
-            "id": None,
-            "logprob": math.fsum(logprobs),
-            "n_tokens": len(logprobs),
-            "n_bytes": row.encoded.n_bytes,
-            "is_greedy": all(scores.is_greedy for scores in windows),
-        }
-        if row.encoded.truncated:
+        tokens = [token for span in encoded.spans for token in span.tokens[span.first :]]
+
+        def joined(field: str) -> np.ndarray:
+            return np.concatenate([getattr(scores, field) for scores in windows])
+
+        logprobs, best = (joined(field)[: len(tokens)].tolist() for field in ("token_logprobs", "best"))
+        logprob = math.fsum(logprobs)
+        output: dict[str, Any] = {"id": None, "logprob": logprob, "n_tokens": len(tokens), "n_bytes": encoded.n_bytes}
+        if not self.format_1:
+            output["perplexity"] = math.exp(min(-logprob / len(tokens), MOST_NLL))
+        output["is_greedy"] = best == tokens
+        if encoded.truncated:
             output["truncated"] = True
         if self.options.token_logprobs:
-            output["token_logprobs"] = logprobs
-            output["token_ids"] = [token for scores in windows for token in scores.tokens]
-            output["offsets"] = row.encoded.offsets and list(map(list, row.encoded.offsets))
+            offsets = encoded.offsets and list(map(list, encoded.offsets))
+            output |= {"token_logprobs": logprobs, "token_ids": tokens, "offsets": offsets}
         if self.options.top_logprobs:
-            output["top_logprobs"] = [
-                [list(pair) for pair in zip(ids, values, strict=True)]
-                for scores in windows
-                for ids, values in zip(scores.top_ids.tolist(), scores.top_logprobs.tolist(), strict=True)
-            ]
+            ids, values = (joined(field)[: len(tokens)].tolist() for field in ("top_ids", "top_logprobs"))
+            output["top_logprobs"] = [list(map(list, zip(*top, strict=True))) for top in zip(ids, values, strict=True)]
+        if self.options.word_logprobs:
+            output["words"] = words.word_scores(encoded, self.model.tokenizer, logprobs, joined("group_logprobs"))
         return output | row.copied

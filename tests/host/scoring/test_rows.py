@@ -1,20 +1,31 @@
+import tracemalloc
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from jitney import JitneyError, Span
+from jitney import JitneyError, Span, load_tokenizer
 from jitney.data.records import Record
-from jitney.scoring.rows import RowEncoder, prefix_token, rolling_windows, truncated
+from jitney.scoring.forms import RowEncoder
+from jitney.scoring.options import Options
+from jitney.scoring.rows import pair_span, prefix_token, rolling_windows, truncated
 from support.scoring import model
 
 BOS = 0
+SENTENCEPIECE = Path(__file__).parents[2] / "model" / "text" / "data" / "spm"
 
 
 def ids(text, **options):
     return model().tokenizer.encode(text, bos=False, **options)
 
 
-def encode(row, context=64, prefix=BOS, **options):
-    return RowEncoder(model().tokenizer, 384, context, prefix, **options).encode(Record(1, row))
+def encode(row, context=64, prefix=BOS, tokenizer=None, format_1=False, **options):
+    settled = Options(context, prefix_token=prefix, token_logprobs=True, **options)
+    return RowEncoder(tokenizer or model().tokenizer, 2**16, settled, None, format_1).encode(Record(1, row))
+
+
+def scored(found):
+    return [token for span in found.spans for token in span.tokens[span.first :]]
 
 
 def test_text_follows_one_prefix_token():
@@ -44,6 +55,66 @@ def test_a_token_across_the_join_still_leaves_one_to_score():
     assert len(ids("a the")) <= len(ids("a th"))
     found = encode({"context": "a th", "continuation": "e"})
     assert (found.spans, found.offsets) == ([Span(ids("a th") + ids("e"), len(ids("a th")))], [(4, 5)])
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+def test_a_pair_scores_exactly_the_bytes_that_it_counts_wherever_it_is_cut(kind):
+    tokenizer = model().tokenizer if kind == "bytes" else load_tokenizer(SENTENCEPIECE)
+    text = "The cat sat in the night, and then rose."
+    for cut in range(1, len(text)):
+        found = encode({"context": text[:cut], "continuation": text[cut:]}, tokenizer=tokenizer)
+        rest = text[len(text[:cut].rstrip()) :]
+        assert b"".join(map(tokenizer.token_bytes, scored(found))).decode() == rest
+        assert found.n_bytes == len(rest) == found.offsets[-1][1] - found.offsets[0][0]
+
+
+def test_format_1_and_the_harness_lose_the_part_of_a_continuation_that_joins_its_context():
+    row, tokenizer = {"context": "in th", "continuation": "e night"}, model().tokenizer
+    assert tokenizer.decode(scored(encode(row))) == "e night"
+    old = encode(row, format_1=True)
+    assert (tokenizer.decode(scored(old)), old.spans) == (" night", [pair_span(tokenizer, "in th", "e night", BOS)])
+
+
+def test_a_named_prefix_token_precedes_a_context():
+    for context, continuation in (("a", " b"), (ids("a"), ids(" b"))):
+        row, expected = {"context": context, "continuation": continuation}, ids("a b")
+        assert encode(row, prefix=7, prefix_contexts=True).spans == [Span([7, *expected], 2)]
+        assert encode(row, prefix=7).spans == [Span(expected, 1)]
+    tokenizer, row = load_tokenizer(SENTENCEPIECE), {"context": "a", "continuation": " b"}
+    bare = tokenizer.encode("a b", bos=False)
+    for prefix, lead in ((None, []), (7, [7]), (tokenizer.bos_id, [tokenizer.bos_id])):
+        assert encode(row, prefix=prefix, tokenizer=tokenizer, prefix_contexts=True).spans[0].tokens == lead + bare
+
+
+def test_a_field_that_the_model_does_not_see_is_pointed_out(caplog):
+    for unfilled in (None, "", float("nan")):
+        assert encode({"context": unfilled, "text": "b"}) == encode({"text": "b"})
+    assert not caplog.text
+    encode({"context": "a", "text": "b"}, text_column="text"), encode({"prompt": "a", "text": "b"})
+    assert "'context', which the model does not see" in caplog.text and "'prompt'" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["text", "continuation"])
+def test_a_huge_row_is_tokenized_only_as_far_as_is_needed(form):
+    line = "the river rose in the night. "
+    huge, small = ({"context": "a" * (form != "text"), form: line * count} for count in (700_000, 50))
+    tracemalloc.start()
+    found = encode(huge, long="truncate")
+    with pytest.raises(JitneyError, match="at least 20,0"):
+        encode(huge)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found.spans == encode(small, long="truncate").spans and peak < 4 * len(huge[form])
+
+
+def test_only_the_end_of_a_long_context_is_kept():
+    row = {"context": "the river rose in the night. " * 40, "continuation": "Then"}
+    everything = ids(row["context"] + "Then")
+    count = len(everything) - len(ids(row["context"].rstrip()))
+    for long in ("truncate", "rolling"):
+        assert encode(row, long=long).spans == [Span(everything[-65:], 65 - count)]
+    with pytest.raises(JitneyError, match=f"has {len(everything)} tokens"):
+        encode(row)
 
 
 def test_ids_get_nothing_added_unless_the_context_is_empty():
@@ -98,8 +169,11 @@ def test_truncation_drops_context_before_anything_scored():
         ({"context": "a", "continuation": ""}, "empty"),
         ({"context": "a", "continuation": [1]}, "two texts or as two lists"),
         ({"continuation": "a"}, "both context and continuation"),
+        ({"context": "a", "text": "b"}, "context beside its text: name it continuation"),
+        ({"Context": "a", "tokens": [1, 2]}, "context beside its tokens"),
+        ({"system": "a", "messages": [{"role": "assistant", "content": "b"}]}, "system beside its messages"),
         ({"tokens": [1]}, "no token"),
-        ({"tokens": [1, 384]}, "384"),
+        ({"tokens": [1, 2**16]}, "65536"),
         ({"tokens": [1, True]}, "True"),
         ({"messages": [{"role": "user", "content": "hi"}]}, "assistant"),
     ],

@@ -1,40 +1,38 @@
-"""The one writer of a job's output and journal."""
+"""The one writer of a job's rows, as a local file of JSON Lines, and of their journal."""
 
 import fcntl
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from jitney.data.storage import PIECE, locate
+from jitney.jobs.journal import Header, JobCheckpoint, Journal, make_durable
+from jitney.jobs.tally import Tally
 from jitney.model.errors import JitneyError
-from jitney.scoring.journal import Checkpoint, Header, Journal, make_durable
-from jitney.scoring.tally import Tally
 
-PIECE = 2**20
-_ROW_START = b'{"id": '
+_ROW_STARTS = (b'{"id": ', b'{"format_version": ')
+_ROW_MARKS = (b'"logprob": ', b'"error": ', b'"finish_reason": ')
 
 
 class Output:
     """A checkpoint is written before its rows, so the journal vouches for every byte that a job has ever written."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path, self.journal, self._file = path, Journal(path), file
-        self.checkpoint = Checkpoint()  # where writing continues
+        self.path, self.journal, self._file = path, Journal(locate(path)), file
+        self.checkpoint = JobCheckpoint()  # where writing continues
         self._hash, self._kept = hashlib.sha256(), 0
 
-    def recover(self, *, whole_blocks: bool) -> Header | None:
-        """Moves to the last checkpoint that the output bears out, and changes no file. None if there is no job yet.
-
-        `whole_blocks` leaves out a block that a bad row cut short.
-        """
-        header = self.journal.header() if self.journal.path.exists() else None
+    def recover(self) -> Header | None:
+        """Moves to the last checkpoint that the output bears out, and changes no file. None if there is no job yet."""
+        header = self.journal.header() if self.journal.exists() else None
         if not self.path.stat().st_size:
             return None
         if header is None:
-            raise JitneyError(f"{self.path} exists and is not a scoring job's output; --overwrite replaces it")
+            raise JitneyError(f"{self.path} exists and is not a job's output; --overwrite replaces it")
         self._file.seek(0)
         for checkpoint in self.journal.checkpoints():
             extended, damaged = self._hash.copy(), False
@@ -45,14 +43,14 @@ class Output:
                 if not left and not damaged:
                     raise self._foreign()
                 break
-            if checkpoint.stopped and whole_blocks:
+            if checkpoint.provisional:
                 break
             self.checkpoint, self._hash, self._kept = checkpoint, extended, self._kept + 1
         self._check_rest()
         return header
 
     def start_over(self) -> None:
-        self.checkpoint, self._hash, self._kept = Checkpoint(), hashlib.sha256(), 0
+        self.checkpoint, self._hash, self._kept = JobCheckpoint(), hashlib.sha256(), 0
 
     def begin(self, header: Header) -> None:
         """Drops whatever follows the checkpoint."""
@@ -61,10 +59,11 @@ class Output:
                 self._file.truncate(self.checkpoint.size)
             self.journal.replace(header, itertools.islice(self.journal.checkpoints(), self._kept))
 
-    def append(self, data: bytes, tally: Tally, *, stopped: bool = False) -> None:
+    def append(self, data: bytes, tally: Tally, *, stopped: bool = False, provisional: bool = False) -> None:
         """`tally` counts all the rows so far."""
         self._hash.update(data)
-        self.checkpoint = Checkpoint(tally, self.checkpoint.size + len(data), self._hash.hexdigest(), stopped)
+        size, self._kept = self.checkpoint.size + len(data), self._kept + 1
+        self.checkpoint = JobCheckpoint(tally, size, self._hash.hexdigest(), stopped, provisional)
         with self._writing():
             self.journal.append(self.checkpoint)
             rest = memoryview(data)
@@ -79,9 +78,9 @@ class Output:
             file.seek(end)
             for line in file:
                 written = line.partition(b"\0")[0]
-                begins_a_row = end + len(written) <= vouched and _ROW_START.startswith(written[: len(_ROW_START)])
-                is_torn = not written.endswith(b"\n")
-                if written and not (begins_a_row and (is_torn or b'"logprob": ' in written or b'"error": ' in written)):
+                begins_a_row = any(start.startswith(written[: len(start)]) for start in _ROW_STARTS)
+                is_a_row = not written.endswith(b"\n") or any(mark in written for mark in _ROW_MARKS)
+                if written and not (end + len(written) <= vouched and begins_a_row and is_a_row):
                     raise self._foreign()
                 end += len(line)
 
@@ -98,18 +97,24 @@ class Output:
 
 
 @contextmanager
-def locked(path: Path, sources: Iterable[Path]) -> Iterator[Output]:
-    """The system drops the lock when the process ends, however it ends. `sources` are the files that the job reads."""
-    if path.exists() and not path.is_file():
-        raise JitneyError(f"the output {path} must be an ordinary file")
-    written = [own for own in (path, Journal(path).path) if own.exists()]
-    if any(source.exists() and own.samefile(source) for source in sources for own in written):
-        raise JitneyError(f"the output {path} is one of the files that are being read")
+def locked(path: Path, name: object) -> Iterator[Output]:
+    """`name` is the output's in messages. A file that no job has begun in is not left behind."""
+    is_new = not path.exists()
     with path.open("a+b", buffering=0) as file:
+        lock(file.fileno(), name)
+        output = Output(path, file)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise JitneyError(f"another process is writing {path}") from None
-        except OSError as error:  # some clusters mount their file systems without locks
-            logging.getLogger("jitney").warning("cannot lock %s (%s): start no second writer", path, error.strerror)
-        yield Output(path, file)
+            yield output
+        finally:
+            if is_new and path.exists() and not output.journal.exists():
+                path.unlink()
+
+
+def lock(descriptor: int, name: object, *, shared: bool = False) -> None:
+    """The system drops the lock when the process ends, however it ends."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise JitneyError(f"another process is writing {name}") from None
+    except OSError as error:  # some clusters mount their file systems without locks
+        logging.getLogger("jitney").warning("cannot lock the output (%s): start no second writer", error.strerror)

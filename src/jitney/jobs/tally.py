@@ -37,6 +37,11 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    @property
+    def total(self) -> float | None:
+        """The log-probability. The sum of nothing would read as certainty, so that is None."""
+        return float(self.logprob) if self.tokens else None
+
     def stored(self) -> dict[str, Any]:
         digests = {"records": hexadecimal(self.records), "ids": hexadecimal(self.ids)}
         return vars(self) | {"logprob": str(self.logprob)} | digests

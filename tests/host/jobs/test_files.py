@@ -2,7 +2,6 @@
 
 import datetime
 import fcntl
-import itertools
 import json
 import random
 import shutil
@@ -17,12 +16,10 @@ import pytest
 
 from jitney import Session, load, receipts, reproduce
 from jitney import score as score_in_memory
-from jitney.scoring.job import rerun
-from jitney.scoring.output import Output
 from support.backends import needs_native
 from support.cli import jitney
 from support.data import TINY
-from support.scoring import MODEL, mixed_rows, model, read_rows, score, write_rows
+from support.scoring import MODEL, interrupt, lasting, mixed_rows, model, read_rows, score, write_rows
 
 pytestmark = needs_native
 ROWS = mixed_rows(40)
@@ -47,33 +44,9 @@ def out(tmp_path):
     return tmp_path / "out.jsonl"
 
 
-def interrupt(source, out, *flags, blocks=3):
-    """Ctrl-C after some blocks: three of them hold 16 rows."""
-    calls, append = itertools.count(), Output.append
-
-    def until_interrupted(*arguments, **options):
-        if next(calls) == blocks:
-            raise KeyboardInterrupt
-        append(*arguments, **options)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Output, "append", until_interrupted)
-        assert score(source, out, *flags).status == 130
-
-
 def command(source, out, before=""):
     program = f"{before}\nimport sys, jitney.cli\nsys.exit(jitney.cli.main())"
     return [sys.executable, "-c", program, "score", MODEL, source, "-o", out, "--batch-size", "4"]
-
-
-def lasting(summary):
-    """What does not depend on how the job was run, or where its files are."""
-    ignored = ("path", "output", "resumed", "timings", "shards", "route")
-    return {
-        key: lasting(value) if isinstance(value, dict) else value
-        for key, value in summary.items()
-        if key not in ignored
-    }
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 32])
@@ -88,7 +61,7 @@ def test_the_summary_describes_the_output(source, out):
     assert (summary["rows"], summary["tokens"]) == (40, sum(row["n_tokens"] for row in rows))
     assert summary["logprob"] == pytest.approx(sum(row["logprob"] for row in rows), rel=1e-14)
     assert summary["receipt"]["numbers"]["output"] == receipts.file_digest(out)
-    assert rerun(Session(model()), summary["receipt"], source)["receipt"] == summary["receipt"]
+    assert reproduce(summary, model=Session(model())).result["receipt"] == summary["receipt"]
     again = score(source, out).json
     assert (again["resumed"], again["timings"]["score_s"], again["receipt"]) == (40, 0, summary["receipt"])
 
@@ -231,7 +204,8 @@ def test_a_stored_job_of_version_1_resumes(tmp_path):
     assert score(source, out).json["resumed"] == 8
     assert out.read_bytes().splitlines()[:8] == stored.splitlines()[:8]
     assert [row["id"] for row in read_rows(out)] == list(range(20))
-    journal.write_text(journal.read_text().replace('"format": 1', '"format": 2', 1))
+    assert not any("perplexity" in row for row in read_rows(out))
+    journal.write_text(journal.read_text().replace('"format": 1', '"format": 3', 1))
     assert "upgrade" in score(source, out).refusal
 
 
@@ -253,7 +227,8 @@ def test_a_job_keeps_the_date_that_its_chat_template_wrote(source, out, tmp_path
         class Calendar(datetime.date):
             today = staticmethod(lambda: datetime.date(2020, 1, day))
 
-        monkeypatch.setattr("jitney.scoring.rows.date", Calendar)
+        for module in ("blocks", "task"):
+            monkeypatch.setattr(f"jitney.scoring.{module}.date", Calendar)
 
     folder = shutil.copytree(TINY / "llama" / "hf", tmp_path / "dated", copy_function=shutil.copyfile)
     template = (folder / "chat_template.jinja").read_text()
