@@ -1,5 +1,6 @@
 """The one batcher under every scoring verb."""
 
+import json
 import math
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from jitney.engine.scoring.budget import BatchLayout
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import PoolSpec, State, StateSpec
 from support.backends import needs_native
+from support.data import every_model, tiny_folder
 from support.sessions import ids, session_of, tiny
 
 GB = 10**9
@@ -75,6 +77,18 @@ def test_packed_rows_fill_one_shape_and_keep_their_bits(batches):
     assert fed > 0.93 * (len(batches) - 1) * shape[0] * (shape[1] - 1)
     for row, scores in list(zip(rows, found, strict=True))[::4]:
         assert scores.token_logprobs.tolist() == session.score(row, on_logits=lambda *_: None).token_logprobs.tolist()
+
+
+@pytest.mark.parametrize("name", every_model("gemma3"))
+def test_rows_that_share_a_batch_match_transformers(name):
+    tokens, expected = (
+        json.loads((tiny_folder(name) / "tokens.json").read_text()),
+        np.load(tiny_folder(name) / "logprobs.npy"),
+    )
+    spans = [Span(tokens[:end], first) for first, end in ((1, 40), (1, 18), (5, 33), (20, 40), (20, 23), (35, 40))]
+    for span, found in zip(spans, session_of(name).score_many(spans), strict=True):
+        positions = np.arange(span.first - 1, len(span.tokens) - 1)
+        np.testing.assert_allclose(found.token_logprobs, expected[positions, found.tokens], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])

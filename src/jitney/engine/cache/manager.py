@@ -30,6 +30,7 @@ class CachedSequence:
     anchors: tuple[int, ...]  # lengths from which a later prompt is likely to go on, and whose windows therefore stay
     mark: int  # the length at which prefill is to take a checkpoint
     edits: EditSet  # under which its state is computed
+    reserves: bool  # whether the sliding layers' pool keeps room for its window from the start
     replica: int = 0  # the copy of the model that holds it, on a mesh
     slot: int = 0  # among that replica's
     checkpoints: dict[int, Cache] = field(default_factory=dict)
@@ -89,14 +90,21 @@ class CacheManager:
         return coming >= PAGE and coming >= PAGE + self._best(tokens, edits)[0]
 
     def open(
-        self, plan: list[int], reach: int, *, mark: int = 0, keep: int = 1, edits: EditSet = NO_EDITS
+        self,
+        plan: list[int],
+        reach: int,
+        *,
+        mark: int = 0,
+        keep: int = 1,
+        edits: EditSet = NO_EDITS,
+        reserves: bool = True,
     ) -> CachedSequence:
         """A sequence with room for `reach` positions, which holds as much of `plan` as the cache already does."""
         length, common, source = self._best(plan, edits)
         lists = [self.pages, self.window_pages] if self._spec.window else [self.pages]
         tables = {pages: np.full(pages_for(reach), NO_PAGE, np.int32) for pages in lists}
         anchors, mark = (common, mark), mark if self._spec.recurrent else 0
-        sequence, lifted = CachedSequence(plan[:length], tables, plan, anchors, mark, edits), {}
+        sequence, lifted = CachedSequence(plan[:length], tables, plan, anchors, mark, edits, reserves), {}
         home = source.replica if source else 0
         sequence.replica = min(range(self._replicas), key=lambda replica: (len(self._on(replica)), replica != home))
         if source:
@@ -166,7 +174,7 @@ class CacheManager:
 
     def _best(self, tokens: list[int], edits: EditSet) -> tuple[int, int, CachedSequence | None]:
         """How many of `tokens` can be reused, the most that any sequence has in common with them, and the source."""
-        alike = [other for other in self._closed + self._open if other.edits == edits]
+        alike = [other for other in self._closed + self._open if other.edits == edits] if tokens else []
         shared = [(common_prefix(other.tokens, tokens), other) for other in alike]
         usable = ((self._resumable(other, common), other) for common, other in shared)
         length, source = max(usable, key=lambda pair: pair[0], default=(0, None))
@@ -257,7 +265,7 @@ class CacheManager:
         """The free pages that let a new sequence and those open beside it run to their ends in pools of one size."""
         needs = {pages: int(_shares_last_page(pages, table, len(new.tokens))) for pages, table in new.tables.items()}
         needs[self.pages] += int((new.tables[self.pages] == NO_PAGE).sum())
-        for sequence in [*self._on(new.replica), new] if self._spec.window else []:
+        for sequence in [*self._on(new.replica), new] if self._spec.window and new.reserves else []:
             table = sequence.tables[self.window_pages]
             anchored = int(windows.seen_from(sequence.anchors, self._spec.window, len(table)).sum())
             most = min(

@@ -40,6 +40,7 @@ class _Open:
 
     index: int
     tokens: list[int]
+    first: int  # to be scored
     sequence: CachedSequence
 
     @property
@@ -125,17 +126,25 @@ class Batcher:
             if layout.packed and rows * layout.chunk >= layout.most_tokens:
                 break
             index = waiting.popleft()
-            tokens = self._spans[index].tokens
-            context = tokens[: self._next[index] - 1]
-            if len(context) >= PAGE and cache.awaits(context, self._edits):
+            tokens, first = self._spans[index].tokens, self._next[index]
+            # Sharing less than a page would cost a copy, and a wait for the device.
+            context = tokens[: first - 1] if first > PAGE else []
+            if context and cache.awaits(context, self._edits):
                 put_off.append(index)
                 continue
             while unclosed and index not in self._put_off:
                 cache.close(unclosed.pop(0))
             self._engine.witness("score", tokens)
-            mark = len(context) if len(context) >= PAGE else 0
-            sequence = cache.open(context, len(tokens) - 1, mark=mark, keep=layout.sequences, edits=self._edits)
-            new = _Open(index, tokens, sequence)
+            # A packed batch takes the same room whichever sequences fill it, and there may be hundreds.
+            sequence = cache.open(
+                context,
+                len(tokens) - 1,
+                mark=len(context),
+                keep=layout.sequences,
+                edits=self._edits,
+                reserves=not layout.packed,
+            )
+            new = _Open(index, tokens, first, sequence)
             rows += -(-new.left // layout.chunk)
             if ended:  # the others keep their rows, which on a mesh belong to a device
                 self._open[ended.pop(0)] = new
@@ -162,7 +171,7 @@ class Batcher:
                 row, count = len(owners), min(chunk, end - start)
                 tokens[row, : count + 1] = each.tokens[start : start + count + 1]
                 offsets[row], counts[row] = start - held, count
-                skip[row] = min(max(len(each.sequence.plan) - start, 0), count)
+                skip[row] = min(max(each.first - 1 - start, 0), count)
                 owners.append(each)
         run = partial(runner.run, offsets=offsets, ahead=counts)
         batch = [each.sequence for each in owners], rows
