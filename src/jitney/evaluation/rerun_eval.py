@@ -49,13 +49,16 @@ def rerun(saved: Saved, session: Session, include_path: str | Path | None, unsaf
     result, config = saved.result, saved.result["config"]
     arguments = config.get("model_args") if isinstance(config.get("model_args"), dict) else {}
     settings = saved.receipt.get("settings", arguments)
+    tokenizer = session.model.tokenizer
+    if saved.receipt["format"] == 1:
+        tokenizer = tokenizer.format_1()
+        settings = {"prefix_token_id": tokenizer.prefix_id} | settings
     model = JitneyLM(
         session,
         batch_size=saved.receipt["environment"].get("batch_size", config.get("batch_size")) or "auto",
         **{name: settings[name] for name in _MODEL_SETTINGS if name in settings},
     )
-    if saved.receipt["format"] == 1:
-        model.tokenizer = model.tokenizer.format_1()
+    model.tokenizer = tokenizer
     configs, groups = field(result, "configs", dict), field(result, "group_subtasks", dict)
     with harness_errors(), redirect_stdout(sys.stderr):  # a task may print
         folders = [str(include_path)] if include_path else _task_folders(configs)
