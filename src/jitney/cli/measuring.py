@@ -11,7 +11,7 @@ from jitney.data.readers import FormatName
 from jitney.data.storage import locate
 
 if TYPE_CHECKING:
-    from jitney.evaluation.plan import Plan
+    from jitney.evaluation.plan import WindowPlan
     from jitney.evaluation.trial import Trial
 
 CORPUS_HELP = "Plain text or a data set: files, folders, quoted patterns, URLs, or - for standard input."
@@ -48,7 +48,9 @@ class Measuring:
     encoding: options.Encoding = "utf-8"
     exact_bytes: Annotated[bool, typer.Option("--exact-bytes", help="Keep CRLF and a byte order mark.")] = False
 
-    def trials(self, names: Sequence[str], places: Sequence[str], where: options.Where) -> tuple[list["Trial"], "Plan"]:
+    def trials(
+        self, names: Sequence[str], places: Sequence[str], where: options.Where
+    ) -> tuple[list["Trial"], "WindowPlan"]:
         """Opens the text first, so that a mistake in it is refused before a model is loaded."""
         from jitney.evaluation.corpus import Corpus, Reading
 
@@ -59,11 +61,11 @@ class Measuring:
         reading = Reading(join, self.text_column, self.format, self.encoding, self.exact_bytes)
         corpus = Corpus(list(map(locate, places)), self.protocol, reading)
         models = [options.open_model(name, tokenizer=where.tokenizer, device=where.device) for name in names]
-        from jitney.evaluation.plan import Plan
+        from jitney.evaluation.plan import WindowPlan
         from jitney.evaluation.protocols import Protocol
         from jitney.evaluation.trial import Trial
 
         protocol = Protocol(self.protocol, where.context, self.stride, self.windows, prefix, self.bos_every_window)
-        plan = Plan(corpus, protocol, models)
+        plan = WindowPlan(corpus, protocol, models)
         placement = {name: getattr(where, name) for name in ("precision", "backend", "device", "threads")}
         return [Trial(model, plan, **placement) for model in models], plan

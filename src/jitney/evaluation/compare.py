@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jitney.engine.results import Route, Span
 from jitney.evaluation import statistics
 from jitney.evaluation.corpus import Corpus, Reading, Source
-from jitney.evaluation.plan import Plan
+from jitney.evaluation.plan import WindowPlan
 from jitney.evaluation.protocols import PrefixChoice, Protocol, Window
 from jitney.evaluation.statistics import Bounds, Figures
 from jitney.evaluation.summary import model_name
@@ -80,12 +80,12 @@ def compare(
     if not isinstance(others, Sequence) or not others:
         raise JitneyError("compare takes a base model, a list of one or more other models, and a text")
     corpus, models = Corpus(text, protocol, Reading(**reading)), [base, *others]
-    plan = Plan(corpus, Protocol(protocol, context, stride, windows, prefix_token, bos_every_window), models)
+    plan = WindowPlan(corpus, Protocol(protocol, context, stride, windows, prefix_token, bos_every_window), models)
     placement = {"precision": precision, "backend": backend, "device": device, "mesh": mesh, "threads": threads}
     return measure([Trial(model, plan, **placement) for model in models], plan, progress)
 
 
-def measure(runs: Sequence[Trial], plan: Plan, progress: OnProgress | None) -> Comparison:
+def measure(runs: Sequence[Trial], plan: WindowPlan, progress: OnProgress | None) -> Comparison:
     scored = counting(plan, progress)
     passages = by_passage((window, _walk(runs, window, scored)) for window in plan)
     base, names = [passage[:, 0] for passage in passages], _names([run.model for run in runs])

@@ -6,7 +6,7 @@ from typing import Any
 from jitney import receipts
 from jitney.engine.results import Route
 from jitney.evaluation.corpus import Corpus, Reading, Source
-from jitney.evaluation.plan import Plan
+from jitney.evaluation.plan import WindowPlan
 from jitney.evaluation.protocols import PrefixChoice, Protocol
 from jitney.evaluation.statistics import Figures
 from jitney.evaluation.trial import Trial, by_passage, counting
@@ -55,12 +55,12 @@ def perplexity(
     `progress(done, total)` hears of the scored tokens. A failing device ends the run, and never gives way to another.
     """
     corpus = Corpus(text, protocol, Reading(join, text_column, format, encoding, exact_bytes))
-    plan = Plan(corpus, Protocol(protocol, context, stride, windows, prefix_token, bos_every_window), [model])
+    plan = WindowPlan(corpus, Protocol(protocol, context, stride, windows, prefix_token, bos_every_window), [model])
     run = Trial(model, plan, precision=precision, backend=backend, device=device, mesh=mesh, threads=threads)
     return measure(run, plan, batch_size, progress)
 
 
-def measure(run: Trial, plan: Plan, batch_size: int | None, progress: OnProgress | None) -> Perplexity:
+def measure(run: Trial, plan: WindowPlan, batch_size: int | None, progress: OnProgress | None) -> Perplexity:
     batch_size = checked_batch_size(batch_size)
     blocks = run.scorer.blocks(plan, lambda window: [window.span()], batch_size, progress=counting(plan, progress))
     found, own = run.outcome(by_passage((window, s.token_logprobs) for block in blocks for window, (s,) in block))

@@ -23,7 +23,7 @@ READ_AHEAD = 2**20
 NOTABLE_TAIL = 0.01  # of the scored tokens
 
 
-class Plan:
+class WindowPlan:
     """Iterate it once. All the models get the same windows, which start as the first model's would."""
 
     def __init__(self, corpus: Corpus, asked: Protocol, models: Sequence[Model | Session]) -> None:

@@ -1,5 +1,6 @@
 """`jitney.reproduce`: runs a result again from its receipt."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,7 @@ from jitney.data.storage import File, locate
 from jitney.engine.settings import real
 from jitney.evaluation import compare, perplexity, rerun_eval
 from jitney.evaluation.corpus import Corpus, Reading, Source
-from jitney.evaluation.plan import Plan
+from jitney.evaluation.plan import WindowPlan
 from jitney.evaluation.protocols import Protocol
 from jitney.evaluation.saved import field, open_result
 from jitney.evaluation.trial import Trial
@@ -82,7 +83,7 @@ def _measured(receipt: JsonObject, opening: Iterable[Session], text: Source | No
     if not format_1:
         settings |= {key: field(receipt, f"protocol.{key}", int | None) for key in ("prefix_token", "bos_every_window")}
     corpus, sessions = Corpus(text, name, reading, format_1=format_1), list(opening)
-    plan = Plan(corpus, Protocol(name, **settings), sessions)
+    plan = WindowPlan(corpus, Protocol(name, **settings), sessions)
     runs = [Trial(session, plan) for session in sessions]
     if receipt["kind"] == "compare":
         return compare.measure(runs, plan, progress)
@@ -127,6 +128,8 @@ def _session(record: JsonObject, model: Given | None, tokenizer: str | Path | No
         name = _still_there(field(record, "model.path", str), "model").url if model is None else os.fspath(model)
         dense = field(record, "model.weights_in_memory", str | None)
         model = load(name, dtype="float32" if dense else None, tokenizer=tokenizer)
+        for notice in model.notices:
+            logging.getLogger("jitney").warning("%s", notice)
     recorded = {name: field(record, f"environment.{name}", str) for name in ("precision", "backend", "device")}
     device, _, mesh = recorded["device"].partition(" mesh ")
     recorded |= {"device": device.partition(":")[0], "mesh": mesh or None}

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitney import receipts
 from jitney.engine.results import Route
-from jitney.evaluation.plan import Plan
+from jitney.evaluation.plan import WindowPlan
 from jitney.evaluation.protocols import Window
 from jitney.evaluation.statistics import Figures, PerPassage, figures
 from jitney.model.model import Model
@@ -20,7 +20,7 @@ from jitney.session import Session
 
 
 class Trial(Run):
-    def __init__(self, model: Model | Session, plan: Plan, **placement: Any) -> None:
+    def __init__(self, model: Model | Session, plan: WindowPlan, **placement: Any) -> None:
         super().__init__(session_for(model, plan.protocol.context, placement))
         self._plan = plan
         # On xla, a prefix that an earlier call computed in another shape would change the last bits.
@@ -51,7 +51,7 @@ def by_passage(scored: Iterable[tuple[Window, np.ndarray]]) -> list[np.ndarray]:
     return [np.concatenate([values for _, values in windows]) for _, windows in passages]
 
 
-def counting(plan: Plan, progress: OnProgress | None) -> Callable[[int], None]:
+def counting(plan: WindowPlan, progress: OnProgress | None) -> Callable[[int], None]:
     """Turns each count of newly scored tokens into a call of `progress`."""
     done = 0
 
