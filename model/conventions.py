@@ -20,9 +20,11 @@ from jitney.model.metadata import Metadata
 _ENCODERS = r"(v|a|mm|mtp)\."  # of images and sound, which Ollama's files hold beside the text model
 
 
-def open_model(path: Path) -> Checkpoint:
+def open_model(path: Path, *, own_adapter: bool = False) -> Checkpoint:
     """A GGUF file or a Hugging Face folder. Nothing has yet checked its tensors against its settings."""
-    return updated(translated(open_folder(path), str(path)) if path.is_dir() else open_gguf(path))
+    if not path.is_dir():
+        return updated(open_gguf(path))
+    return updated(translated(open_folder(path, own_adapter=own_adapter), str(path)))
 
 
 def translated(folder: Checkpoint, source: str) -> Checkpoint:
@@ -73,6 +75,8 @@ def updated(checkpoint: Checkpoint) -> Checkpoint:
 
 def architecture_of(checkpoint: Checkpoint) -> Architecture:
     general = Metadata(checkpoint.metadata, source_of(checkpoint), "general.")
+    if general.raw("type") == "adapter":
+        raise general.refusal("type", "so it is no model. Give its base model, and this file as --adapter")
     general.only("type", "model")
     return ARCHITECTURES[general.choice("architecture", ARCHITECTURES)]
 

@@ -70,7 +70,7 @@ def footprint(checkpoint: Checkpoint) -> Footprint:
     return Footprint(config, sum(size for size, _, _ in sizes), held)
 
 
-def _likely_type(settings: Metadata, entry: tree.Entry) -> TensorType:
+def _likely_type(settings: Metadata, entry: tree.TreeEntry) -> TensorType:
     """Quantized checkpoints usually leave the embedding, the head and the routers as floats."""
     settings = Metadata({**settings.section("text_config"), **settings.values}, settings.source)
     options = Metadata(settings.section("quantization_config"), settings.source)

@@ -1,9 +1,14 @@
 """Loads a model."""
 
+import os
 import time
 from pathlib import Path
 
 from jitney.model import tree
+from jitney.model.adapters.adapter import factors_for
+from jitney.model.adapters.factors import with_factors
+from jitney.model.adapters.pieces import Base
+from jitney.model.adapters.reading import read_adapter
 from jitney.model.config import Config
 from jitney.model.conventions import open_model
 from jitney.model.errors import JitneyError
@@ -17,12 +22,17 @@ from jitney.model.weights.pack import expanded_types
 
 
 def load(
-    model: str | Path, *, dtype: str | None = None, tokenizer: str | Path | None = None, lazy: bool = False
+    model: str | Path,
+    *,
+    dtype: str | None = None,
+    tokenizer: str | Path | None = None,
+    adapter: str | Path | None = None,
+    lazy: bool = False,
 ) -> Model:
     """Loads a GGUF file, a Hugging Face folder, or a pulled hub id or alias.
 
     Matrices stay packed in their stored type. With `dtype="float32"` every weight is a plain, trainable array.
-    `tokenizer` takes the place of the model's own.
+    `tokenizer` takes the place of the model's own. `adapter` is a PEFT folder or a LoRA GGUF file, to be applied.
 
     With `lazy`, the matrices stay in the file, and a session reads them a layer at a time on their way to its devices.
     That is for a model larger than the host's memory, and only a session can run it.
@@ -32,17 +42,34 @@ def load(
         raise JitneyError(f'dtype is {dtype!r}, but must be "float32", or None for the stored types')
     if lazy and dtype:
         raise JitneyError("lazy leaves the weights in their file, so it cannot be combined with dtype")
-    path = locate(model)
-    checkpoint = open_model(path)
-    plan = plan_of(checkpoint)
+    if not isinstance(adapter, str | os.PathLike | None):
+        raise JitneyError("load takes the path of an adapter. For one that is in memory, use session.set_adapter")
+    path, adapter_path = locate(model), None if adapter is None else locate(adapter)
+    checkpoint = open_model(path, own_adapter=adapter_path is not None and adapter_path.samefile(path))
+    plan, read, of_adapter = plan_of(checkpoint), None, ()
+    if adapter_path:
+        read, of_adapter = read_adapter(adapter_path, Base.of(plan.config, checkpoint.metadata, path), plan.tensors)
     expanded = {} if dtype else expanded_types(plan.tensors.values())
     _check_room(path, {} if lazy else expanded)
     metadata = None if path.is_dir() else checkpoint.metadata
     text = tokenizer_for(path, metadata, tokenizer)
     weights = tree.build(plan.entries, plan.tensors, dense=dtype is not None, lazy=lazy)
-    notices = _expansion_notices(expanded) + plan.notices + text.notices
+    weights = with_factors(weights, factors_for(plan.config, read))
+    notices = _expansion_notices(expanded) + plan.notices + text.notices + of_adapter
     seconds, origin = time.perf_counter() - started, Origin.of(model, path)
-    return Model(plan.config, weights, text, path, checkpoint.files, checkpoint.metadata, notices, seconds, origin)
+    return Model(
+        plan.config,
+        weights,
+        text,
+        path,
+        checkpoint.files,
+        checkpoint.metadata,
+        notices,
+        seconds,
+        origin,
+        read,
+        adapter_path,
+    )
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:

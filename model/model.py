@@ -7,9 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jitney.model import room, saving, training
+from jitney.model.adapters.adapter import Adapter, factors_for
+from jitney.model.adapters.factors import with_factors
 from jitney.model.config import Config
+from jitney.model.errors import JitneyError
 from jitney.model.files.hub_cache import Origin
+from jitney.model.forks import refuse_if_forked
 from jitney.model.network import Network, Weights
+from jitney.model.ops.base import Precision
 from jitney.model.taps import TapShapes
 from jitney.model.text.tokenizer import Tokenizer
 from jitney.model.transformer import Transformer, tap_shapes
@@ -19,7 +29,7 @@ from jitney.model.transformer import Transformer, tap_shapes
 class Model:
     """`weights` is a nested dict with GGUF's names, in host memory. `weights["blocks"]` is stacked over the layers.
 
-    Matrices, and nothing else, are under the key "kernel".
+    Matrices, and nothing else, are under the key "kernel". An adapter's factors are among the weights too.
     """
 
     config: Config
@@ -31,6 +41,8 @@ class Model:
     notices: tuple[str, ...]
     load_s: float
     origin: Origin | None = None  # on the Hugging Face hub, if it was pulled
+    adapter: Adapter | None = field(default=None, repr=False)  # the one that it was loaded with
+    adapter_path: Path | None = None
 
     @property
     def default_context(self) -> int:
@@ -47,6 +59,39 @@ class Model:
         """The shape of each tap's value at one position. For an attention pattern it is the number of heads."""
         return tap_shapes(self.config)
 
+    def logprobs(
+        self,
+        tokens: Int[ArrayLike, "B T"],
+        *,
+        adapter: Adapter | None = None,
+        weights: Weights | None = None,
+        mask: Bool[ArrayLike, "B T-1"] | None = None,
+        precision: Precision = "exact",
+        backend: str = "auto",
+        context: int | None = None,
+    ) -> Float[Array, "B T-1"]:
+        """The log-probability of each token after the first. It is pure, and differentiable in `adapter` and in
+        dense `weights`, which take the place of the model's own. On `native` it has a session's bits.
+
+        Where `mask` is False the result is 0, and work is saved. `context` is `network`'s.
+        """
+        ids = room.checked(self.config, tokens)  # type: ignore[arg-type]
+        rows, length = ids.shape
+        if not 2 <= length <= self.config.context_length:
+            raise JitneyError(f"logprobs takes from 2 to {self.config.context_length:,} positions, not {length:,}")
+        wanted = np.ones((rows, length - 1), bool) if mask is None else jnp.asarray(mask).astype(bool)
+        if wanted.shape != (rows, length - 1):
+            raise JitneyError(f"mask has the shape {wanted.shape}, but the result has {(rows, length - 1)}")
+        network, ops = self.network(context or length), training.ops_for(backend, precision)
+        return training.sequence_logprobs(network, ops, self._weights(weights, adapter), ids, wanted)
+
+    def save(self, path: str | Path, *, weights: Weights | None = None, adapter: Adapter | None = None) -> None:
+        """Writes a Hugging Face folder with its tokenizer or, for a name that ends in ".gguf", a GGUF file.
+
+        `weights` and `adapter` take the place of the model's own. All is float32, and the adapter is merged.
+        """
+        saving.save(self, Path(path).expanduser(), self._weights(weights, adapter))
+
     def module(self, context: int | None = None) -> Transformer:
         """The model as a Flax module on the `xla` back end. Its parameters are `weights`. `context` is `network`'s."""
         return Transformer(self.config, long_rope=self.network(context).long_rope)
@@ -54,6 +99,12 @@ class Model:
     def network(self, context: int | None = None) -> Network:
         """`context` chooses longrope's factors, for every position alike. No other network depends on it."""
         return Network(self.config, long_rope=(context or 0) > self._short_context)
+
+    def _weights(self, given: Weights | None, adapter: Adapter | None) -> Weights:
+        refuse_if_forked()
+        weights = self.weights if given is None else given
+        training.check_weights(weights, self.config)
+        return weights if adapter is None else with_factors(weights, factors_for(self.config, adapter))
 
     @property
     def _short_context(self) -> int:

@@ -14,7 +14,7 @@ class Plan:
     """A checkpoint whose settings, names and shapes have been checked."""
 
     config: Config
-    entries: list[tree.Entry]
+    entries: list[tree.TreeEntry]
     tensors: dict[str, Tensor]
     notices: tuple[str, ...]
 

@@ -13,13 +13,18 @@ from jitney.model.state import PAGE, State
 LEAST_ROOM = 1024  # positions in the state that a first call returns
 
 
-def prepared(config: Config, ops: Ops, tokens: Array, state: State | None) -> tuple[Int[Array, "B T"], State]:
-    """The checked tokens, and a state with room for them. Under `jit` values are unknown, and a state cannot grow."""
+def checked(config: Config, tokens: Array) -> Int[Array, "B T"]:
     tokens = jnp.asarray(tokens) if _traced(tokens) else np.asarray(tokens)  # type: ignore[assignment]
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise JitneyError(f"tokens must be ids of shape [rows, positions], not {tokens.dtype} of shape {tokens.shape}")
     if not _traced(tokens) and not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
         raise JitneyError(f"token ids must be from 0 to {config.vocab_size - 1}, not {tokens.min()} to {tokens.max()}")
+    return jnp.asarray(tokens, jnp.int32)
+
+
+def prepared(config: Config, ops: Ops, tokens: Array, state: State | None) -> tuple[Int[Array, "B T"], State]:
+    """The checked tokens, and a state with room for them. Under `jit` values are unknown, and a state cannot grow."""
+    tokens = checked(config, tokens)
     rows, end = tokens.shape
     if state is not None and len(state.lengths) != rows:
         raise JitneyError(f"the state has {len(state.lengths)} rows, but the tokens have {rows}")
@@ -31,7 +36,7 @@ def prepared(config: Config, ops: Ops, tokens: Array, state: State | None) -> tu
         state = State.empty(config.state_spec, rows, end, ops.cache_dtype)
     elif end > _capacity(state):
         state = state.widened(min(2 * end, config.context_length))
-    return jnp.asarray(tokens, jnp.int32), state
+    return tokens, state
 
 
 def spared(config: Config, state: State) -> State:

@@ -22,7 +22,7 @@ from jitney.model.weights.unread import Unread
 
 
 @dataclass(frozen=True)
-class Entry:
+class TreeEntry:
     """One tensor, or the same tensor of several layers. It fills `leaf` of each module in `parts`.
 
     With several parts it is fused: its rows are `groups` runs, each holding a share of every part's rows in turn.
@@ -59,7 +59,7 @@ def with_biases(config: Config, names: Collection[str]) -> Config:
     return replace(config, layer_specs=tuple(replace(spec, biases=biased[spec.stack]) for spec in config.layer_specs))
 
 
-def entries(config: Config) -> Iterator[Entry]:
+def entries(config: Config) -> Iterator[TreeEntry]:
     """Every tensor that a model of this configuration has."""
     shapes = outline(config)[0]
     yield from _entries(config, {name: leaves for name, leaves in shapes.items() if name != "blocks"})
@@ -81,7 +81,7 @@ def _fused(config: Config, layers: tuple[int, ...] | None) -> Sequence[Fused]:
 
 def _entries(
     config: Config, modules: Weights, path: tuple[str, ...] = (), layers: tuple[int, ...] | None = None
-) -> Iterator[Entry]:
+) -> Iterator[TreeEntry]:
     fusions, aliases = _fused(config, layers), ARCHITECTURES[config.architecture].aliases
     alone = [Fused(name, (name,)) for name in modules if not any(name in fused.parts for fused in fusions)]
     for fused in (*fusions, *alone):
@@ -90,10 +90,10 @@ def _entries(
             name = f"{fused.name}.{'bias' if leaf == 'bias' else 'weight'}"
             parts = {module: modules[module][leaf].shape[layers is not None :] for module in fused.parts}
             optional = leaf == "bias" and "kernel" in leaves
-            yield Entry(aliases.get(name, name), leaf, parts, fused.groups, path, layers, optional)
+            yield TreeEntry(aliases.get(name, name), leaf, parts, fused.groups, path, layers, optional)
 
 
-def match(config: Config, tensors: Mapping[str, Tensor], source: str) -> list[Entry]:
+def match(config: Config, tensors: Mapping[str, Tensor], source: str) -> list[TreeEntry]:
     """The entries, which `tensors` fill. Refuses a tensor that is missing, misshapen or left over."""
     found, constants = list(entries(config)), rope_tensors(config)
     left = dict.fromkeys(name for name in tensors if name not in constants)
@@ -114,14 +114,14 @@ def match(config: Config, tensors: Mapping[str, Tensor], source: str) -> list[En
     return found
 
 
-def build(found: Sequence[Entry], tensors: Mapping[str, Tensor], *, dense: bool, lazy: bool = False) -> Weights:
+def build(found: Sequence[TreeEntry], tensors: Mapping[str, Tensor], *, dense: bool, lazy: bool = False) -> Weights:
     weights: Weights = {}
     for entry in found:
         group = weights
         for key in entry.path:
             group = group.setdefault(key, {})
         for module in entry.parts:
-            stack = [_part(tensors[name], entry, module) for name in entry.tensor_names]
+            stack = [part_of(tensors[name], entry, module) for name in entry.tensor_names]
             if entry.leaf == "kernel" and not dense:
                 leaf: Packed | np.ndarray = Unread.of(stack) if lazy else pack(stack)
             else:
@@ -137,7 +137,7 @@ def _dense(stack: Sequence[Tensor]) -> np.ndarray:
     return array
 
 
-def _part(tensor: Tensor, entry: Entry, module: str) -> Tensor:
+def part_of(tensor: Tensor, entry: TreeEntry, module: str) -> Tensor:
     """The rows of a fused tensor that are `module`'s. A quantized row is whole blocks, so they stay quantized."""
     if len(entry.parts) == 1:
         return tensor

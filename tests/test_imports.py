@@ -63,7 +63,7 @@ def test_nothing_imports_experiments(folder):
 
 def test_model_files_are_read_without_jax():
     def forbidden(name):
-        own = within(name, "jitney.model.files", "jitney.model.errors")
+        own = within(name, "jitney.model.files", "jitney.model.errors", "jitney.model.metadata")
         return within(name, "jax", "flax") or (within(name, "jitney") and not own)
 
-    assert not offenders("model/files", forbidden)
+    assert not offenders("model/files", forbidden) + offenders("model/metadata.py", forbidden)

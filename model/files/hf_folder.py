@@ -20,16 +20,19 @@ _COMPILED = "_orig_mod."  # torch.compile's wrapper, which stands in the names o
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
-def open_folder(path: str | Path) -> Checkpoint:
-    """`metadata` is the content of config.json; `files` are that file, then the weights."""
+def open_folder(path: str | Path, *, own_adapter: bool = False) -> Checkpoint:
+    """`metadata` is the content of config.json; `files` are that file, then the weights.
+
+    `own_adapter` says that an adapter in the folder is not being overlooked.
+    """
     folder = Path(path)
     names = weight_files(folder)
     if not (folder / names[0]).exists() and names == [WEIGHTS]:
         raise _no_weights(folder)
-    if (folder / ADAPTER[0]).exists():
+    if (folder / ADAPTER[0]).exists() and not own_adapter:
         raise JitneyError(
             f"{folder} holds a model and also an adapter ({ADAPTER[0]}), which transformers would apply. "
-            "Move the adapter's files to a folder of their own, and give that as --adapter if it should apply"
+            "To apply it, give the folder as --adapter too. To leave it out, move its files to another folder"
         )
     config = read_json(folder / CONFIG)
     arrays: dict[str, StoredArray] = {}

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from jitney.evaluation.reproduce import reproduce as reproduce
     from jitney.evaluation.tables import show as show
     from jitney.evaluation.verdict import Reproduction as Reproduction
+    from jitney.model.adapters.adapter import Adapter as Adapter
+    from jitney.model.adapters.lora import lora as lora
     from jitney.model.errors import ComputeError as ComputeError
     from jitney.model.errors import JitneyError as JitneyError
     from jitney.model.loading import load as load
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from jitney.session import Session as Session
 
 _HOMES = {
+    "Adapter": "jitney.model.adapters.adapter",
     "BatchScorer": "jitney.scoring.batch_scorer",
     "Comparison": "jitney.evaluation.compare",
     "ComputeError": "jitney.model.errors",
@@ -55,6 +58,7 @@ _HOMES = {
     "compare": "jitney.evaluation.compare",
     "load": "jitney.model.loading",
     "load_tokenizer": "jitney.model.text.loading",
+    "lora": "jitney.model.adapters.lora",
     "perplexity": "jitney.evaluation.perplexity",
     "reproduce": "jitney.evaluation.reproduce",
     "score": "jitney.scoring.api",

@@ -14,10 +14,14 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jaxtyping import Int
 
+from jitney.model.adapters.factors import factors_in, without_factors
+from jitney.model.adapters.files import adapter_files
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
+from jitney.model.network import Weights
 from jitney.model.ops import library
 from jitney.model.weights.packed import Packed
 from jitney.session import Session
@@ -57,17 +61,40 @@ def _hash_files(files: Sequence[Path], future: Future[list[str]]) -> None:
 
 def model_record(session: Session, *, format_1: bool = False) -> JsonObject:
     """Waits for the hashes. Dense or replaced weights may no longer be the files', so they get their own."""
-    model = session.model
-    leaves = jax.tree.leaves(session.weights, is_leaf=lambda node: isinstance(node, Packed))
-    as_stored = session.weights is model.weights and any(isinstance(leaf, Packed) for leaf in leaves)
+    model, weights, factors = session.model, without_factors(session.weights), factors_in(session.weights)
+    as_stored = _same(weights, without_factors(model.weights)) and any(map(_is_packed, _leaves(weights)))
     return {
         "path": str(model.path.absolute()),
         **({"revision": asdict(model.origin)} if model.origin and not format_1 else {}),
         "architecture": model.config.architecture,
         "weights": start_hashing(model).result(),
-        "weights_in_memory": None if as_stored else _arrays_digest(jax.tree.leaves(session.weights)),
+        "weights_in_memory": None if as_stored else _arrays_digest(jax.tree.leaves(weights)),
+        **({"adapter": _adapter_record(model, factors)} if factors else {}),
         "tokenizer": (model.tokenizer.format_1() if format_1 else model.tokenizer).digest,
     }
+
+
+def _adapter_record(model: Model, factors: Weights) -> JsonObject:
+    """Its values are pinned as they are applied, so an adapter that was set in memory equals its saved copy."""
+    path = model.adapter_path if _same(factors, factors_in(model.weights)) else None
+    source = path and {"path": str(path.absolute()), "sha256": [file_digest(file) for file in adapter_files(path)]}
+    named = [
+        (np.frombuffer(name.encode(), np.uint8), leaf) for name, leaf in sorted(flatten_dict(factors, sep="/").items())
+    ]
+    return {"values": _arrays_digest(jax.tree.leaves(named)), "source": source}
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, Packed)
+
+
+def _leaves(weights: Weights) -> list[Any]:
+    return jax.tree.leaves(weights, is_leaf=_is_packed)
+
+
+def _same(weights: Weights, other: Weights) -> bool:
+    """Whether the two hold the very same arrays."""
+    return list(map(id, _leaves(weights))) == list(map(id, _leaves(other)))
 
 
 def _arrays_digest(arrays: Sequence[Any]) -> str:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
@@ -12,7 +13,7 @@ from jitney.engine.buckets import bucket
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import place_on_mesh
 from jitney.engine.device.placement import check_precision, place
-from jitney.engine.device.replacements import check_replacement
+from jitney.engine.device.replacements import replacement
 from jitney.engine.edits import EditSet, GivenEdits
 from jitney.engine.generation.batch import Batch
 from jitney.engine.generation.bursts import Bursts
@@ -26,6 +27,8 @@ from jitney.engine.scoring.scorer import Scorer
 from jitney.engine.scoring.spans import span_of
 from jitney.engine.settings import checked_processors, for_each_prompt, says_stop, whole
 from jitney.engine.trace import Trace
+from jitney.model.adapters.adapter import Adapter, factors_for
+from jitney.model.adapters.factors import factors_in
 from jitney.model.errors import JitneyError
 from jitney.model.forks import refuse_if_forked
 from jitney.model.model import Model
@@ -105,7 +108,7 @@ class Session:
 
     @property
     def weights(self) -> Weights:
-        """The model's own, or those of the latest `set_weights`."""
+        """The model's own, or what `set_weights` and `set_adapter` have made of them."""
         return self._engine.weights
 
     @property
@@ -259,5 +262,11 @@ class Session:
 
         A float32 matrix may stand where the model has a packed one. The first such tree compiles anew.
         """
-        check_replacement(weights, self.model)
-        self._engine.set_weights(weights)
+        self._engine.set_weights(replacement(weights, self.model, factors_in(self.weights)))
+
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        """Serves with this adapter from now on, or with none. Forgets prefixes.
+
+        Only the first adapter with a given rank and targets compiles anything.
+        """
+        self._engine.set_factors(factors_for(self.model.config, jax.device_get(adapter)))

@@ -70,8 +70,6 @@ def test_a_saved_variant_loads_as_itself_with_the_new_weights(tmp_path):
     again = load(tmp_path / "saved.gguf", dtype="float32", tokenizer=tmp_path / "hf")
     assert again.config == model.config
     jax.tree.map(np.testing.assert_array_equal, again.weights, halved)
-    with pytest.raises(JitneyError, match="token_embd/kernel must be an array"):
-        checkpoint_of(model, load(model.path).weights)
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)

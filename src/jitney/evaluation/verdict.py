@@ -18,6 +18,7 @@ _MEASURED = re.compile(r"(^|\.)(perplexity|bits_per_byte|nll|logprob|kl_mean|log
 _ROUNDING = 1e-4  # far above what another order of float32 sums does to a total
 _RECOMPUTED = 1e-9  # of a figure that follows from the same scores
 _INPUTS = {
+    r"\badapter\.": "the adapter is not the recorded one",
     "weights|architecture": "the model's weights are not the recorded ones",
     r"^(text|input)\.": "the text is not the recorded one",
     r"^(protocol|settings|shard)\.": "the settings are not the recorded ones",

@@ -19,6 +19,7 @@ from jitney.engine.device.placement import NO_KERNELS, Placement, place
 from jitney.engine.device.runner import Runner
 from jitney.engine.results import Route
 from jitney.engine.trace import Trace
+from jitney.model.adapters.factors import with_factors
 from jitney.model.errors import ComputeError, JitneyError
 from jitney.model.forks import refuse_if_forked
 from jitney.model.model import Model
@@ -101,6 +102,16 @@ class Engine:
             # A fallback cannot read them from a device that has failed.
             self.weights = jax.device_get(weights) if self._may_fall_back else weights
             self._drop_runners()
+
+    def set_factors(self, factors: Weights) -> None:
+        """Replaces an adapter's factors. The other weights stay where they are."""
+        with self._locked():
+            self.weights = with_factors(self.weights, factors)
+            placed = self.placement.put(factors) if self._runners else {}
+            for runner in self._every_runner():
+                runner.cache.clear()
+            for runner in self._runners.values():
+                runner.weights = with_factors(runner.weights, placed)
 
     def _locked(self) -> AbstractContextManager[Any]:
         refuse_if_forked()

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jitney.model.adapters.factors import factors_in, with_factors
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.network import Weights
@@ -12,15 +13,21 @@ from jitney.model.transformer import outline
 from jitney.model.weights.packed import Packed
 
 
-def check_replacement(weights: Weights, model: Model) -> None:
-    """Each weight must be like the model's own, or like that of the model loaded as float32."""
-    given, own, dense = map(_by_path, (weights, model.weights, outline(model.config)[0]))
+def replacement(weights: Weights, model: Model, factors: Weights) -> Weights:
+    """Each weight must be like the model's own, or like that of the model loaded as float32.
+
+    `factors` are those of the adapter in use, which stay unless `weights` has others like them.
+    """
+    if factors and isinstance(weights, dict) and not factors_in(weights):
+        weights = with_factors(weights, factors)
+    given, own, dense = map(_by_path, (weights, with_factors(model.weights, factors), outline(model.config)[0]))
     for path in sorted(given.keys() | own.keys()):
         new, old = given.get(path), own.get(path)
         if _form(new) not in (_form(old), _form(dense.get(path, old))):
             wanted = _describe(old) + (f", for which {_describe(dense[path])} may stand" if _is_packed(old) else "")
             other = "packed in another way" if _is_packed(new) else _describe(new)
             raise JitneyError(f"weights{path} is {other}, but in the model it is {wanted}")
+    return weights
 
 
 def _is_packed(node: Any) -> bool:

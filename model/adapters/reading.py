@@ -1,0 +1,48 @@
+"""Reads an adapter for a model."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from jitney.model.adapters.adapter import Adapter, stacked
+from jitney.model.adapters.files import read_gguf, read_peft
+from jitney.model.adapters.pieces import Base, pieces_of
+from jitney.model.architectures import ARCHITECTURES
+from jitney.model.architectures.common.translation import gguf_name
+from jitney.model.errors import JitneyError
+from jitney.model.files.checkpoint import Tensor
+
+_HF_LAYERS = re.compile(r"(.*\b(?:layers|h))\.\d+\..+")
+
+
+def read_adapter(path: Path, base: Base, tensors: Mapping[str, Tensor]) -> tuple[Adapter, tuple[str, ...]]:
+    """A PEFT folder or a LoRA GGUF file, and the notices. `tensors` are the model's."""
+    architecture, unused = ARCHITECTURES[base.config.architecture], []
+    if path.is_dir():
+        (theirs, copies), updates = read_peft(path), {}
+        for module, update in theirs.items():
+            if not (name := gguf_name(f"{module}.weight", architecture.renames)):
+                unused.append(module)
+            elif updates.setdefault(name.removesuffix(".weight"), update) is not update:
+                raise JitneyError(f"{path} changes {name} twice")
+            elif inside := _HF_LAYERS.fullmatch(module):
+                base = replace(base, hf_layers=inside[1])
+        for name, copy in copies.items():
+            ours = gguf_name(name, architecture.renames) or name
+            original = tensors.get("token_embd.weight" if ours == "output.weight" and base.config.tied else ours)
+            if original is None or not np.array_equal(copy.dense(), original.dense()):
+                raise JitneyError(f"{path} replaces {name} with other values than the model's, which is not supported")
+    else:
+        updates = read_gguf(path, architecture.name)
+    try:
+        pieces = pieces_of(base, {name: update.shape for name, update in updates.items()}, hf_order=path.is_dir())
+    except JitneyError as error:
+        raise JitneyError(f"{path}: {error}") from error
+    if not any(pieces.values()):
+        raise JitneyError(f"{path} changes nothing in the text model")
+    unused += [name for name in updates if not pieces[name]]
+    notice = f"the adapter also changes {len(unused)} modules that text does not pass through, such as {unused[:1]}"
+    return stacked(base, {name: (updates[name], pieces[name]) for name in updates}), (notice,) * bool(unused)
