@@ -30,6 +30,12 @@ from jitney.spec.settings import SpecSettings
 
 PROGRAMS = ("prefill", "decode", "speculate", "score")
 DRAFTS = 4
+# These spare the time in which LLVM and ptxas polish each kernel. XLA's passes, whose result is read, still run.
+QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+    "xla_llvm_disable_expensive_passes": True,
+}
 # XLA's GpuTargetConfigProto, with the published figures of the H100 SXM.
 H100 = """
 platform_name: "CUDA"
@@ -74,9 +80,10 @@ class Call:
     tokens: int  # of a row, in one forward
     options: dict[str, Any]  # the compiler's
 
-    def for_h100(self) -> Any:
+    def for_h100(self, quick: bool = True) -> Any:
         """A `jax.stages.Compiled` that cannot run. Its text and memory analysis are those of XLA's GPU compiler."""
-        return self._traced(jax.sharding.SingleDeviceSharding(_h100())).lower().compile(self.options)
+        lowered = self._traced(jax.sharding.SingleDeviceSharding(_h100())).lower()
+        return lowered.compile(self.options | (QUICK if quick else {}))
 
     def for_tpu(self) -> str:
         """The StableHLO, with each kernel lowered to Mosaic. The TPU's own compiler does not run."""
