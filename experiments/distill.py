@@ -28,7 +28,7 @@ from jitney.model.ops.xla import XlaOps
 from jitney.model.saving import checkpoint_of
 from jitney.model.state import State
 from jitney.model.text.export import gguf_vocabulary
-from jitney.model.transformer import outline
+from jitney.model.transformer import weight_shapes
 
 
 def served_logprobs(session: jitney.Session, windows: np.ndarray, vocabulary: int) -> jax.Array:
@@ -89,7 +89,9 @@ def save(draft: jitney.Model, weights: Weights, path: Path, kind: str) -> None:
 
 def shortened(model: jitney.Model, layers: int) -> jitney.Model:
     config = replace(model.config, layer_specs=model.config.layer_specs[:layers])
-    blocks = jax.tree.map(lambda stack, like: stack[: len(like)], model.weights["blocks"], outline(config)[0]["blocks"])
+    blocks = jax.tree.map(
+        lambda stack, like: stack[: len(like)], model.weights["blocks"], weight_shapes(config)["blocks"]
+    )
     return replace(model, config=config, weights=model.weights | {"blocks": blocks})
 
 

@@ -18,7 +18,7 @@ from jitney.model.ops.base import Ops, Precision
 from jitney.model.ops.differentiable import DifferentiableOps
 from jitney.model.ops.native import NativeOps
 from jitney.model.ops.xla import XlaOps
-from jitney.model.transformer import Tokens, Transformer, outline
+from jitney.model.transformer import Tokens, Transformer, weight_shapes
 from jitney.model.weights.packed import Packed
 from jitney.model.weights.unread import Unread
 
@@ -44,7 +44,7 @@ def check_weights(weights: Weights, config: Config) -> None:
     """Each weight must have the shape that the model declares, as an array or packed."""
     if not isinstance(weights, dict):
         raise JitneyError(f"weights must be a tree like model.weights, not {type(weights).__name__}")
-    given, declared = flatten_dict(without_factors(weights)), flatten_dict(outline(config)[0])
+    given, declared = flatten_dict(without_factors(weights)), flatten_dict(weight_shapes(config))
     for path in sorted(given.keys() | declared.keys()):
         name, leaf = "/".join(path), given.get(path)
         if path not in declared:

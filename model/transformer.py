@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jitney.model.config import Config, Hidden, LayerSpec
 from jitney.model.layers.step import Step
 from jitney.model.ops.base import Live, Ops
 from jitney.model.ops.fusion import Value
+from jitney.model.ops.shapes import ShapeOps
 from jitney.model.ops.xla import XlaOps
 from jitney.model.stacks import Weights, initial_stacks, scan_layers
 from jitney.model.state import Cache, State
@@ -108,20 +109,26 @@ class Transformer(nn.Module):
 
 
 @lru_cache(64)
-def outline(config: Config) -> tuple[Weights, taps.Captured]:
-    """The shapes of the weights that `init` gives, and of every tap for one token. Nothing is computed."""
+def weight_shapes(config: Config) -> Weights:
+    """The shapes of the weights that `init` gives. Nothing is computed, and one layer of each stack is traced."""
 
-    def everything(model: Transformer) -> taps.Captured:
-        tokens, state = jnp.zeros((1, 1), jnp.int32), State.empty(config.state_spec, 1, 1)
-        hidden, _, captured = model.forward(tokens, state, tokens == 0, capture=None)
-        model.head(hidden, tokens == 0)
-        return captured
+    def declare(model: Transformer, tokens: Tokens, state: State) -> None:
+        step, x = model.embed(tokens, state, tokens == 0, (), ())
+        model.head(step.norm("output_norm", model.layers(step, x, state, range(0))[0]), tokens == 0)
 
-    captured, variables = jax.eval_shape(
-        lambda: Transformer(config).init_with_output(jax.random.key(0), method=everything)
-    )
-    return variables["params"], captured
+    init = partial(Transformer(config, ShapeOps(), parent=None).init, method=declare)
+    return jax.eval_shape(lambda: init(jax.random.key(0), *_one_token(config)))["params"]
 
 
+@lru_cache(64)
 def tap_shapes(config: Config) -> taps.TapShapes:
-    return outline(config)[1].shapes()
+    def capture_all(weights: Weights) -> taps.Captured:
+        tokens, state = _one_token(config)
+        module = Transformer(config, ShapeOps(), parent=None).bind({"params": weights})
+        return module.forward(tokens, state, tokens == 0, capture=None)[2]
+
+    return jax.eval_shape(capture_all, weight_shapes(config)).shapes()
+
+
+def _one_token(config: Config) -> tuple[Tokens, State]:
+    return jnp.zeros((1, 1), jnp.int32), State.empty(config.state_spec, 1, 1)

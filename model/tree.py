@@ -14,7 +14,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.views import rearranged
 from jitney.model.stacks import Weights, stack_path
-from jitney.model.transformer import outline
+from jitney.model.transformer import weight_shapes
 from jitney.model.weights.aligned import aligned_empty
 from jitney.model.weights.pack import pack
 from jitney.model.weights.packed import Packed
@@ -61,7 +61,7 @@ def with_biases(config: Config, names: Collection[str]) -> Config:
 
 def entries(config: Config) -> Iterator[TreeEntry]:
     """Every tensor that a model of this configuration has."""
-    shapes = outline(config)[0]
+    shapes = weight_shapes(config)
     yield from _entries(config, {name: leaves for name, leaves in shapes.items() if name != "blocks"})
     for stack, layers in config.stacks.items():
         path = stack_path(config, stack)

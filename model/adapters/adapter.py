@@ -17,7 +17,7 @@ from jitney.model.architectures.common.translation import hf_name
 from jitney.model.config import Config
 from jitney.model.errors import JitneyError
 from jitney.model.stacks import Weights
-from jitney.model.transformer import outline
+from jitney.model.transformer import weight_shapes
 from jitney.model.tree import subtree
 
 _STATIC = {"static": True}
@@ -72,7 +72,7 @@ def factors_for(config: Config, adapter: Adapter | None) -> Weights:
     leaves = {}
     for module, scales in adapter.scales:
         a, b = (subtree(adapter.factors, (*module, name)) for name in NAMES)
-        kernel = subtree(outline(config)[0], module).get("kernel")
+        kernel = subtree(weight_shapes(config), module).get("kernel")
         if kernel is None or kernel.shape != (*b.shape[:-1], a.shape[-1]):
             raise JitneyError(f"the adapter is for another model: its {'/'.join(module)} does not fit this one")
         scale = np.array(scales, np.float32).reshape(-1, *[1] * (b.ndim - 1))
@@ -92,7 +92,7 @@ def stacked(base: Base, changes: Mapping[str, tuple[Update, list[Piece]]]) -> Ad
             by_module.setdefault(piece.module, []).append((update, piece))
     leaves, scales = {}, {}
     for module, found in sorted(by_module.items()):
-        *leading, height, width = subtree(outline(base.config)[0], module)["kernel"].shape
+        *leading, height, width = subtree(weight_shapes(base.config), module)["kernel"].shape
         rank = max(len(update.a) for update, _ in found)
         a = leaves[*module, "lora_a"] = np.zeros((*leading, rank, width), np.float32)
         b = leaves[*module, "lora_b"] = np.zeros((*leading, height, rank), np.float32)

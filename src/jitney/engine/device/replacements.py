@@ -9,7 +9,7 @@ from jitney.model.adapters.factors import factors_in, with_factors
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.network import Weights
-from jitney.model.transformer import outline
+from jitney.model.transformer import weight_shapes
 from jitney.model.weights.packed import Packed
 
 
@@ -20,7 +20,7 @@ def replacement(weights: Weights, model: Model, factors: Weights) -> Weights:
     """
     if factors and isinstance(weights, dict) and not factors_in(weights):
         weights = with_factors(weights, factors)
-    given, own, dense = map(_by_path, (weights, with_factors(model.weights, factors), outline(model.config)[0]))
+    given, own, dense = map(_by_path, (weights, with_factors(model.weights, factors), weight_shapes(model.config)))
     for path in sorted(given.keys() | own.keys()):
         new, old = given.get(path), own.get(path)
         if _form(new) not in (_form(old), _form(dense.get(path, old))):
