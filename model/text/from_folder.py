@@ -27,7 +27,7 @@ _LOOKS_SPECIAL = re.compile("<[|\uff5c].+[|\uff5c]>")
 _MAX_UNUSED_IDS = 100_000
 
 
-class Parts(NamedTuple):
+class TokenizerParts(NamedTuple):
     vocabulary: Vocabulary
     conventions: Conventions
     encoder: Encoder
@@ -40,11 +40,11 @@ def tokenizer_file(folder: Path) -> Path:
     raise JitneyError(f"{folder} holds neither tokenizer.json nor tokenizer.model: add one, or pass --tokenizer")
 
 
-def read_parts(file: Path, settings: FolderSettings) -> Parts:
+def read_parts(file: Path, settings: FolderSettings) -> TokenizerParts:
     return _from_json(file, settings) if file.suffix == ".json" else _from_model(file, settings)
 
 
-def _from_json(file: Path, settings: FolderSettings) -> Parts:
+def _from_json(file: Path, settings: FolderSettings) -> TokenizerParts:
     text = read_spec(file, settings)
     pipeline = _parse_pipeline(file, text)
     declared = {
@@ -82,10 +82,10 @@ def _from_json(file: Path, settings: FolderSettings) -> Parts:
         named = {**conventions.named, "bos": leading[0]}
         conventions = replace(conventions, named=named, adds_bos=True, format_1=conventions)
     definition = hashlib.sha256(text.encode() + json.dumps(sorted(added.items())).encode()).digest()
-    return Parts(vocabulary, conventions, PipelineEncoder(pipeline, byte_level, partial(bytes, definition)))
+    return TokenizerParts(vocabulary, conventions, PipelineEncoder(pipeline, byte_level, partial(bytes, definition)))
 
 
-def _from_model(file: Path, settings: FolderSettings) -> Parts:
+def _from_model(file: Path, settings: FolderSettings) -> TokenizerParts:
     from jitney.model.text.spm import SentencePieceEncoder, read_model  # Most models never need these libraries.
 
     model = read_model(file)
@@ -105,7 +105,7 @@ def _from_model(file: Path, settings: FolderSettings) -> Parts:
     vocabulary = Vocabulary(*_table(pieces, kinds, added), markers, False, spaced, Decoding(spaced))
     usual = {name: getattr(model.trainer_spec, f"{name}_id") for name in ("bos", "eos", "unk")}
     usual = {name: token for name, token in usual.items() if token in pieces}
-    return Parts(vocabulary, settings.conventions(vocabulary, usual, True), encoder)
+    return TokenizerParts(vocabulary, settings.conventions(vocabulary, usual, True), encoder)
 
 
 def _parse_pipeline(file: Path, text: str) -> tokenizers.Tokenizer:

@@ -18,7 +18,7 @@ from jitney.server.worker import Order, Worker
 
 
 @dataclass(frozen=True)
-class Progress:
+class ChoiceNews:
     """A choice's new tokens, and its result if it has ended."""
 
     choice: int
@@ -56,7 +56,7 @@ class Exchange:
         self._cancel.set()
         self._news.put_nowait(ClientDisconnect())
 
-    async def progress(self) -> AsyncIterator[Progress]:
+    async def progress(self) -> AsyncIterator[ChoiceNews]:
         """Ends when every choice has."""
         places = {job: index for index, job in enumerate(self.jobs)}
         heard = dict.fromkeys(places, 0)
@@ -73,7 +73,7 @@ class Exchange:
                 heard[news] += len(tokens)
                 if turn is not None:
                     del heard[news]
-                yield Progress(places[news], tokens, turn)
+                yield ChoiceNews(places[news], tokens, turn)
 
     def _notify(self, news: Job | Exception) -> None:
         with suppress(RuntimeError):  # the loop closes before the worker stops
