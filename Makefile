@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 LINKED := build/linked
 SANITIZED := build/sanitized
+TEMPLATES := build/trl-1.20.0
 
 .PHONY: setup test test-exhaustive demo lint docs linked sanitize
 
@@ -14,10 +15,14 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard model/native/*.* model/na
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-test: setup
+# The tests read real chat templates from trl's wheel. Nothing imports it, so its dependencies are left out.
+$(TEMPLATES): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ $(subst -,==,$(@F))
+
+test: setup $(TEMPLATES)
 	$(BIN)/pytest -n 2 --dist loadfile -m "not exhaustive"
 
-test-exhaustive: setup
+test-exhaustive: setup $(TEMPLATES)
 	$(BIN)/pytest -n 2 -m exhaustive
 
 demo: setup

@@ -19,7 +19,7 @@ from support.data import TINY
 DATA = Path(__file__).parents[1] / "model" / "text" / "data"
 BPE_FOLDER = TINY / "llama" / "hf"
 SPM_FOLDER = DATA / "spm"
-VOCABULARIES = ["deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-spm", "starcoder"]
+VOCABULARIES = ["deepseek-coder", "falcon", "gpt-2", "llama-spm", "starcoder"]
 REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"]
 
 SAMPLE = (

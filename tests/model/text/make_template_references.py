@@ -1,6 +1,6 @@
 """Writes data/templates.json: digests of what transformers renders with each real template, or null if it fails.
 
-PYTHONPATH=tests JITNEY_TEST_DATA=FOLDER python tests/model/text/make_template_references.py
+PYTHONPATH=tests python tests/model/text/make_template_references.py
 """
 
 import json

@@ -14,15 +14,14 @@ SCORED = {
     "cohere2": "At six.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>",
     "glm4moe": "At six.",
     "gptoss": "At six.<|return|>",
-    "granite4": "At six.<|end_of_text|>\n",
-    "mistral": " At six.</s>",
     "phi4": "At six.<|im_end|>",
     "phi4_mini": "At six.<|end|>",
     **dict.fromkeys(("phi3", "phi3_5"), "At six.<|end|>\n"),
     **dict.fromkeys(("gemma", "gemma3"), "At six.<end_of_turn>\n"),
     **dict.fromkeys(("gemma4_v5", "gemma4_v10"), "At six.<turn|>\n"),
     **dict.fromkeys(("llama3", "llama3_1", "llama3_2"), "At six.<|eot_id|>"),
-    **dict.fromkeys(("ministral3_reasoning", "mistral_medium_3_5", "mistral_nemo"), "At six.</s>"),
+    **dict.fromkeys(("mistral", "mistral_v0_3"), " At six.</s>"),
+    **dict.fromkeys(("mistral_medium_3_5", "mistral_nemo"), "At six.</s>"),
     **dict.fromkeys(("olmo3_instruct", "olmo3_think"), "At six.</s>"),
     **dict.fromkeys(("deepseek_r1_distill", "deepseekv3_v3", "deepseekv3_v6"), "At six.<\uff5cend▁of▁sentence\uff5c>"),
 }
@@ -61,9 +60,10 @@ def test_a_reply_is_its_content_and_closing_marker_after_the_generation_prompt(n
             assert tokenizer.decode(tokens[first:], special=True) == SCORED.get(name, "At six.<|im_end|>\n")
 
 
-def test_mistrals_system_text_reaches_a_scored_reply_but_not_under_format_1():
-    assert divided("mistral_nemo", [SYSTEM, ASK, ANSWER])[0] == "<s>[INST]Be brief.\n\nWhen is high tide?[/INST]"
-    old = tokenizer_of("mistral_nemo").format_1()
+@pytest.mark.parametrize(("name", "gap"), [("mistral_nemo", ""), ("mistral_v0_3", " ")])
+def test_mistrals_system_text_reaches_a_scored_reply_but_not_under_format_1(name, gap):
+    assert divided(name, [SYSTEM, ASK, ANSWER])[0] == f"<s>[INST]{gap}Be brief.\n\nWhen is high tide?[/INST]"
+    old = tokenizer_of(name).format_1()
     assert old.encode_reply([SYSTEM, ASK, ANSWER]) == old.encode_reply([ASK, ANSWER])
 
 
@@ -103,7 +103,7 @@ def test_reasoning_in_the_content_is_scored(name):
 
 def test_a_part_of_the_reply_that_the_template_would_drop_is_refused():
     with pytest.raises(JitneyError, match="no place for the reply's tool_calls"):
-        divided("smollm3", [ASK, CALL], tools=TOOLS)
+        divided("smollm2", [ASK, CALL], tools=TOOLS)
     with pytest.raises(JitneyError, match="no place for the reply's reasoning"):
         divided("llama3_1", [ASK, ANSWER | {"reasoning_content": "Hm."}])
 

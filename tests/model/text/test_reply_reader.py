@@ -22,20 +22,21 @@ def read(tokenizer, ids, **arguments):
 @pytest.mark.parametrize(
     "name",
     [
-        *("qwen2_5", "qwen3", "qwen3_coder", "granite4", "hermes3_tool_use", "llama3_1", "llama3_2", "gptoss"),
-        *("mistral_nemo", "mistral_medium_3_5", "gemma4_v5", "lfm2_2_5", "olmo3_instruct"),
+        *("qwen2_5", "qwen3", "qwen3_coder", "nemotron_3_nano", "llama3_1", "llama3_2", "gptoss"),
+        *("mistral_nemo", "mistral_v0_3", "mistral_medium_3_5", "gemma4_v5", "lfm2_2_5", "olmo3_instruct"),
     ],
 )
 def test_what_a_real_template_writes_is_read_back(name):
     tokenizer = templates.tokenizer_with(templates.source(name))
-    start = len(tokenizer.encode_chat([ASK], tools=TOOLS).tokens)
+    arguments = {"tools": TOOLS, "enable_thinking": False}
+    start = len(tokenizer.encode_chat([ASK], **arguments).tokens)
 
     def reply(message):
-        tokens = tokenizer.encode_reply([ASK, message], tools=TOOLS)[0][start:]
+        tokens = tokenizer.encode_reply([ASK, message], **arguments)[0][start:]
         return tokens[: next(at for at, token in enumerate(tokens) if token in tokenizer.stop_ids)]
 
-    assert read(tokenizer, reply(CALL), tools=TOOLS) == ("", "", [("tide", ARGUMENTS)])
-    assert read(tokenizer, reply(ANSWER), tools=TOOLS) == ("At six.", "", [])
+    assert read(tokenizer, reply(CALL), **arguments) == ("", "", [("tide", ARGUMENTS)])
+    assert read(tokenizer, reply(ANSWER), **arguments) == (" " * (name == "mistral_v0_3") + "At six.", "", [])
 
 
 @pytest.mark.parametrize(
