@@ -11,7 +11,7 @@ from jitney.model.text.decoders import Decoding
 from jitney.model.text.markers import Marker
 from jitney.model.text.pretokenizers import PRE_TOKENIZERS, format_1_rules
 from jitney.model.text.tokenizer import Encoder
-from jitney.model.text.vocabulary import SPECIAL, Conventions, Kind, Vocabulary, spelled_endings
+from jitney.model.text.vocabulary import SPECIAL, Conventions, Kind, Vocabulary, false_endings, spelled_endings
 
 PREFIX = "tokenizer.ggml."
 NAMED_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
@@ -85,8 +85,10 @@ class GgufTokenizer:
             name: token for name, token in _DEFAULT_IDS.get(self._model, {}).items() if vocabulary.is_special(token)
         }
         named |= {name: token for name, key in NAMED_KEYS.items() if (token := self._token(key, size)) is not None}
-        endings = [named.get("eos"), *(self._token(key, size) for key in _ENDING_KEYS)]
-        endings += spelled_endings(vocabulary.pieces).values()
+        spelled = spelled_endings(vocabulary.pieces)
+        keyed = (token for key in _ENDING_KEYS if (token := self._token(key, size)) is not None)
+        endings = [named.get("eos"), *spelled.values()]
+        endings += [token for token in keyed if vocabulary.pieces[token] not in false_endings(spelled)]
         rules = PRE_TOKENIZERS.get(self._pre)
         usual = adds_bos or self._model == "llama" or (rules is not None and rules.adds_bos)
         adds_bos = self._value(PREFIX + "add_bos_token", bool, usual and "bos" in named)

@@ -118,12 +118,12 @@ def padding_piece(token: int) -> str:
 def spelled_endings(pieces: Sequence[str]) -> dict[str, int]:
     """The tokens whose spelling says that they end a generation."""
     found = {pieces[token]: token for token in compress(count(), map(_ENDINGS.__contains__, pieces))}
-    for piece in _false_endings(found):
+    for piece in false_endings(found):
         found.pop(piece, None)
     return found
 
 
-def _false_endings(found: Collection[str]) -> list[str]:
+def false_endings(found: Collection[str]) -> list[str]:
     """In some chat formats `<|end|>` only closes one message of a turn, and `</s>` is HTML."""
     calls = "<|call|>" in found or "<|calls|>" in found
     returns = "<|return|>" in found or "<|flush|>" in found

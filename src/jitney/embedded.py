@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jitney.model.errors import JitneyError
+from jitney.model.text.chat import checked_arguments
 
 if TYPE_CHECKING:
     from jitney.model.model import Model
@@ -41,6 +42,7 @@ class Request:
     seed: int | None = 42  # None for a fresh one
     top_p: float = 1.0
     stop: str | Sequence[str] = ()
+    chat_template_kwargs: Mapping[str, Any] | None = None  # such as {"enable_thinking": False}
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,9 @@ class EmbeddedBackend:
         session = self._loaded()
         tokenizer = session.model.tokenizer
         stop = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
+        arguments = checked_arguments(request.chat_template_kwargs)
         turn = session.generate(
-            tokenizer.encode_chat(request.messages, fallback_chatml=True, most=session.context - 1),
+            tokenizer.encode_chat(request.messages, fallback_chatml=True, most=session.context - 1, **arguments),
             max_tokens=request.max_tokens,
             temperature=request.temperature,
             top_p=request.top_p,

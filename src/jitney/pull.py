@@ -102,8 +102,11 @@ def _choose_gguf(hub: HubName, offered: list[str]) -> str:
     if not hub.file and len(models) == 1:
         return models[0]
     if not models:
-        wanted = hub.file or f"{WEIGHTS} and no GGUF file. Pickled weights are never read, since they can run code"
-        raise JitneyError(f"{hub.repository} has no {wanted}.")
+        wanted = hub.file or (
+            f"{WEIGHTS} and no GGUF file. Pickled weights are never read, since they can run code: "
+            "transformers' save_pretrained turns them into a folder that Jitney loads"
+        )
+        raise JitneyError(f"{replace(hub, file=None)} has no {wanted}.")
     fault = f"has no {hub.file}" if hub.file else "has several GGUF files"
     choices = "".join(f"\n  jitney pull {replace(hub, file=model)}" for model in models)
     raise JitneyError(f"{hub.repository} {fault}. Choose one:{choices}")

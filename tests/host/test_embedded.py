@@ -171,8 +171,8 @@ def test_a_workers_exception_reaches_the_caller_and_frees_the_slot(backend, monk
     assert complete(backend) == expected
 
 
-def test_a_missing_model_names_its_file_its_repository_and_the_remedy(monkeypatch):
-    monkeypatch.setattr(locate, "_snapshot", lambda _: None)
+def test_a_missing_model_names_its_file_its_repository_and_the_remedy(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(JitneyError, match=r"config\.json of Qwen/Qwen3-0\.6B .*`jitney pull qwen3-0\.6b`"):
         complete(EmbeddedBackend("qwen3-0.6b"))
     with pytest.raises(JitneyError, match=r"smollm2-135m, smollm2-360m"):

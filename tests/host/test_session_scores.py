@@ -80,3 +80,8 @@ def test_a_different_tree_is_refused_by_name():
     model = tiny(dtype="float32")
     with pytest.raises(jitney.JitneyError, match=r"\['output_norm'\]\['scale'\] is float32\[3\], but .* float32\[64\]"):
         jitney.Session(model).set_weights(model.weights | {"output_norm": {"scale": np.ones(3, np.float32)}})
+
+
+def test_a_text_far_past_the_context_is_refused_before_it_is_all_tokenized():
+    with pytest.raises(jitney.JitneyError, match="has over 64 tokens; with a context of 32"):
+        session_of(context=32).score("The ferry left. " * 10_000 + "\ud800")

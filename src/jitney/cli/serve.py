@@ -33,6 +33,7 @@ def serve(
     ] = 8,
     queue: Annotated[int, typer.Option("--queue", metavar="N", min=0, help="Choices that may wait for a row.")] = 120,
     no_warmup: Annotated[bool, typer.Option("--no-warmup", help="Listen at once, and compile on demand.")] = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
     where: Drafting,
 ) -> None:
     """Serve a model through OpenAI's API.
@@ -46,6 +47,7 @@ def serve(
     key = os.environ.get("JITNEY_API_KEY") if api_key is None else api_key
     if key is not None and not re.fullmatch("[!-~]+", key):
         raise JitneyError("the API key must be one or more ASCII characters, without spaces")
+    arguments = options.template_arguments(chat_template_kwargs)
     with listening.bind(host, port) as bound:
         # One precision for both verbs, so that an echoed prompt's cache serves its completion.
         session = options.open_session(
@@ -59,7 +61,7 @@ def serve(
         # Clients have no need to learn the server's folders.
         name = alias or (Path(os.path.abspath(model)).name if os.path.exists(os.path.expanduser(model)) else model)
         with Worker(session, batch_size) as worker:
-            app = create_app(worker, name=name, queue=queue, api_key=key)
+            app = create_app(worker, name=name, queue=queue, api_key=key, template_arguments=arguments)
             if key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
                 output.note(f"notice: there is no API key, so anyone who can reach {host} can use the model")
             bound.listen()

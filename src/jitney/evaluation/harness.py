@@ -62,6 +62,10 @@ class JitneyLM(LM):
         super().__init__()
         chat_template_kwargs = chat_template_kwargs or placement.pop("chat_template_args", None)  # `hf`'s name for it
         adds_bos = placement.pop("add_bos_token", None)
+        if (revision := placement.pop("revision", None)) not in ("main", None):
+            if not isinstance(pretrained, str) or "@" in pretrained:
+                raise JitneyError("revision goes with a hub id that names none itself")
+            pretrained = f"{pretrained}@{revision}"
         self.session = _session(pretrained, tokenizer, max_length, _without_habits(placement))
         self.tokenizer = self.session.model.tokenizer
         if adds_bos not in (None, self.tokenizer.adds_bos):
@@ -233,8 +237,6 @@ def _without_habits(arguments: dict[str, Any]) -> dict[str, Any]:
         _log.warning("dtype=%s is not applied: the weights keep their type, and `precision` sets the arithmetic", dtype)
     if arguments.pop("parallelize", False):
         raise JitneyError("parallelize is not supported: `mesh` spreads a model over devices, as in mesh='model=2'")
-    if arguments.pop("revision", "main") not in ("main", None):
-        raise JitneyError("revision is not supported: give the folder of that revision as the model")
     # Jitney runs no code from a model's folder, whether or not that is trusted.
     return {name: value for name, value in arguments.items() if name not in _HARMLESS}
 

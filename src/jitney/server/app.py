@@ -25,8 +25,13 @@ Choices = Sequence[ChatChoice | TextChoice]
 LARGE_BYTES = 1 << 16
 
 
-def create_app(worker: Worker, *, name: str, queue: int, api_key: str | None = None) -> FastAPI:
-    """Serves the worker's model as `name`. Besides the worker's rows, `queue` choices may wait."""
+def create_app(
+    worker: Worker, *, name: str, queue: int, api_key: str | None = None, template_arguments: Json | None = None
+) -> FastAPI:
+    """Serves the worker's model as `name`. Besides the worker's rows, `queue` choices may wait.
+
+    `template_arguments` go to the chat template, unless a request sets them itself.
+    """
     app = FastAPI(openapi_url=None)
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, errors.respond)
@@ -73,7 +78,7 @@ def create_app(worker: Worker, *, name: str, queue: int, api_key: str | None = N
 
     @v1.post("/chat/completions")
     async def chat(request: Request, exchange: Annotated[Exchange, Depends(open_exchange)]) -> Response:
-        return await answer(request, exchange, ChatBody, _start_chat)
+        return await answer(request, exchange, ChatBody, partial(_start_chat, template_arguments or {}))
 
     @v1.post("/completions")
     async def complete(request: Request, exchange: Annotated[Exchange, Depends(open_exchange)]) -> Response:
@@ -99,9 +104,9 @@ def create_app(worker: Worker, *, name: str, queue: int, api_key: str | None = N
     return app
 
 
-def _start_chat(exchange: Exchange, body: ChatBody) -> list[ChatChoice]:
+def _start_chat(template_arguments: Json, exchange: Exchange, body: ChatBody) -> list[ChatChoice]:
     tokenizer, settings = exchange.tokenizer, body.settings()
-    exchange.start([chat_prompt(body, tokenizer, exchange.most_tokens)], body.n, settings)
+    exchange.start([chat_prompt(body, tokenizer, exchange.most_tokens, template_arguments)], body.n, settings)
     return [ChatChoice(index, tokenizer, body.logprobs) for index in range(body.n)]
 
 

@@ -11,7 +11,7 @@ from jitney.server.chat_bodies import ChatBody, Tool
 from jitney.server.errors import ApiError
 
 
-def chat_prompt(body: ChatBody, tokenizer: Tokenizer, most: int) -> ChatPrompt:
+def chat_prompt(body: ChatBody, tokenizer: Tokenizer, most: int, defaults: dict[str, Any]) -> ChatPrompt:
     """Whatever the model's template would pass over is refused."""
     tools = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
     callable_tools = _chosen(body, tools)
@@ -19,7 +19,8 @@ def chat_prompt(body: ChatBody, tokenizer: Tokenizer, most: int) -> ChatPrompt:
     if tools and not ("tools" in template and call_syntax_of(template)):
         raise _unsupported("tools", "this model's chat template has no tools, or calls them in an unknown way")
     messages = [_with_calls_in_reach(message.for_template(), template) for message in body.messages]
-    prompt = tokenizer.encode_chat(messages, most=most, tools=tools or None, **_arguments(body, template))
+    arguments = defaults | _arguments(body, template) | {"tools": tools or None}
+    prompt = tokenizer.encode_chat(messages, most=most, **arguments)
     assert prompt.reply is not None
     named = isinstance(body.tool_choice, Tool)
     must_call, one_call = named or body.tool_choice == "required", named or not body.parallel_tool_calls

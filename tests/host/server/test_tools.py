@@ -12,6 +12,9 @@ import pydantic
 import pytest
 
 import jitney
+from jitney.decode.constraints import RECENT
+from jitney.engine.generation.grammars import matcher_for
+from jitney.engine.generation.reply_grammar import reply_constraint
 from jitney.model.text.export import gguf_vocabulary
 from support import templates, text
 from support.serving import serving
@@ -186,6 +189,28 @@ def test_a_session_keeps_harmonys_channels_out_of_the_text(model):
 def test_what_cannot_be_honoured_is_refused(client_for, template, more, message):
     with client_for(template) as chat, pytest.raises(openai.BadRequestError, match=message):
         chat.create(**{"model": "tiny", "messages": [ASK]} | more)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "mistral_medium_3_5"])
+def test_the_grammar_admits_what_a_real_template_writes(name):
+    tokenizer = templates.tokenizer_with(templates.source(name))
+    prompt = tokenizer.encode_chat([ASK], tools=templates.TOOLS)
+    (call,) = templates.CALL["tool_calls"]
+    wrong = call | {"function": {"name": "tide", "arguments": {"port": "75001", "days": "many"}}}
+
+    def admits(message, must_call):
+        form = dataclasses.replace(prompt.reply, apart=True, one_call=True, must_call=must_call)
+        matcher = matcher_for(reply_constraint(form, None, tokenizer), tokenizer, tokenizer.size, 0, tokenizer.stop_ids)
+        tokens, first = tokenizer.encode_reply([ASK, message], tools=templates.TOOLS)
+        for count, token in enumerate(tokens[first:]):
+            mask = matcher.allowed(count, ([0] * RECENT + tokens[first : first + count])[-RECENT:])
+            allowed = bool(mask[token // 32] >> token % 32 & 1)
+            if not allowed or token in tokenizer.stop_ids:
+                return allowed
+
+    messages = [templates.CALL, templates.ANSWER, templates.CALL | {"tool_calls": [wrong]}]
+    assert [admits(message, False) for message in messages] == [True, True, False]
+    assert [admits(message, True) for message in messages] == [True, False, False]
 
 
 def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(server):

@@ -107,6 +107,12 @@ def test_end_of_generation_tokens(pieces, stops):
     assert tokenizer.decode(spelled) == ""
 
 
+def test_harmonys_end_of_a_message_is_no_stop_token_even_as_eot():
+    metadata = with_tokens("<|call|>", "<|return|>", "<|end|>", kind=3)
+    end = len(metadata["tokenizer.ggml.tokens"]) - 1
+    assert text.from_metadata(changed(metadata, eot_token_id=end)).stop_ids == {0, end - 2, end - 1}
+
+
 def test_a_byte_without_a_token_is_reported():
     metadata = text.pair_vocabulary("gpt-2")
     tokens = ["gone" if piece == "\u0104" else piece for piece in metadata["tokenizer.ggml.tokens"]]
@@ -158,3 +164,12 @@ def test_damaged_metadata_works_or_is_refused(folder, rows):
         assert max(tokenizer.encode("Hello world")) < tokenizer.size
         assert tokenizer.decode(range(tokenizer.size), special=True)
     assert 50 < refused < 190
+
+
+def test_gemma_4_merges_characters_by_rank_and_spells_the_rest_in_bytes():
+    pieces = ["<bos>", "<turn|>", "\u2581", "a", "b", "ab", "\u2581a", "\u2581ab", "<0xC3>", "<0xA9>"]
+    keys = {"model": "gemma4", "tokens": pieces, "merges": ["a b", "\u2581 a", "\u2581 ab"], "bos_token_id": 0}
+    keys |= {"token_type": np.array([3, 4, 1, 1, 1, 1, 1, 1, 6, 6]), "add_bos_token": False}
+    tokenizer = text.from_metadata(changed({}, **keys))
+    assert tokenizer.encode("ab ab aé<turn|>", parse_special=True) == [0, 5, 7, 6, 8, 9, 1]
+    assert (tokenizer.decode([7, 8, 9, 1]), tokenizer.stop_ids) == (" abé", {1})
