@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jitney.model.architectures.common import hf_config, hf_experts
+from jitney.model.architectures.common import hf_config, hf_experts, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import OWN, read_rope, scaling_factor
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
@@ -185,6 +185,45 @@ def update(model: Translation) -> None:
             model.add(replace(v, name=f"{layer}attn_v_b.weight"))
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    attention, mixture = hf_export.attention(config), hf_export.feed_forward_of(config, -1)
+    rope, dense = attention.rope, sum(not isinstance(spec.feed_forward, Mixture) for spec in config.layer_specs)
+    if dense == config.layers:  # the settings of experts are then required, and unused
+        mixture = GroupedMixture(1, 1, mixture.width, mixture.activation, sigmoid=True)
+    version = 3 if mixture.sigmoid else 2
+    settings = hf_export.decoder(config, f"deepseek_v{version}", f"DeepseekV{version}") | {
+        "head_dim": rope.size,
+        "qk_rope_head_dim": rope.size,
+        "qk_nope_head_dim": attention.head_size - rope.size,
+        "v_head_dim": attention.value_size,
+        "kv_lora_rank": attention.latent_size,
+        "q_lora_rank": attention.query_rank or None,
+        "rope_interleave": attention.interleaved,
+        "first_k_dense_replace": dense,
+        "n_routed_experts": mixture.experts,
+        "num_experts_per_tok": mixture.chosen,
+        "moe_intermediate_size": mixture.width,
+        "n_shared_experts": mixture.shared_width // mixture.width,
+        "topk_method": "noaux_tc" if mixture.sigmoid else "group_limited_greedy" if mixture.groups > 1 else "greedy",
+        "n_group": mixture.groups,
+        "topk_group": mixture.chosen_groups,
+        "norm_topk_prob": mixture.normalized,
+        "routed_scaling_factor": mixture.factor,
+    }
+    if rope.yarn and rope.factor > 1:
+        gain = (attention.scale * attention.head_size**0.5) ** 0.5
+        settings["rope_scaling"]["mscale_all_dim"] = round((gain - 1) / (yarn_gain(rope.factor) - 1), 6)
+    return settings
+
+
+def hf_shapes(shapes: hf_export.Shapes) -> hf_export.Shapes:
+    shapes = hf_experts.singly(shapes)
+    for name in [name for name in shapes if name.endswith(".attn_k_b.weight")]:
+        (heads, latent, plain), (_, values, _) = shapes.pop(name), shapes.pop(name.replace("_k_b", "_v_b"))
+        shapes[name.replace("_k_b", "_kv_b")] = heads * (plain + values), latent
+    return shapes
+
+
 ARCHITECTURE = Architecture(
     name="deepseek2",
     configure=configure,
@@ -193,6 +232,8 @@ ARCHITECTURE = Architecture(
         "deepseek_v3": {"rms_norm_eps": 1e-6, **_SIZES, **_V3},
     },
     translate=translate,
+    hf_settings=hf_settings,
+    hf_shapes=hf_shapes,
     renames={
         **hf_experts.RENAMES,
         **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in hf_experts.PARTS},

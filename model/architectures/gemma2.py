@@ -1,6 +1,6 @@
 """Gemma 2: sliding and global layers in turn, with soft limits on the attention scores and on the logits."""
 
-from jitney.model.architectures.common import gemma, hf_config
+from jitney.model.architectures.common import gemma, hf_config, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
@@ -33,11 +33,18 @@ def translate(model: Translation) -> None:
     model.change(r"norm\.weight", plus_one)
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    cap = hf_export.attention(config).cap or None
+    scores = {"attn_logit_softcapping": cap, "query_pre_attn_scalar": gemma.hf_scalar(config)}
+    return gemma.hf_settings(config, "gemma2", "Gemma2") | scores
+
+
 ARCHITECTURE = Architecture(
     name="gemma2",
     configure=configure,
     model_types={"gemma2": gemma.DEFAULTS | _CAPS | {"max_position_embeddings": 8192, "vocab_size": 256000}},
     translate=translate,
+    hf_settings=hf_settings,
     renames=gemma.RENAMES,
     llama_cpp_reads=("attention.sliding_window", "final_logit_softcapping"),
 )

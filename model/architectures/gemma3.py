@@ -1,6 +1,6 @@
 """Gemma 3: sliding layers, with their own rope, between global ones."""
 
-from jitney.model.architectures.common import gemma, hf_config
+from jitney.model.architectures.common import gemma, hf_config, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import sliding_rope
 from jitney.model.architectures.common.hf_rope import layer_ropes, translate_rope
@@ -48,11 +48,19 @@ def update(model: Translation) -> None:
         model.notices.append(f"the file lacks settings, for which those of the published Gemma 3 are used: {listed}")
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    return gemma.hf_settings(config, "gemma3_text", "Gemma3") | {
+        "query_pre_attn_scalar": gemma.hf_scalar(config),
+        "rope_local_base_freq": hf_export.attention(config, sliding=True).rope.base,
+    }
+
+
 ARCHITECTURE = Architecture(
     name="gemma3",
     configure=configure,
     model_types={"gemma3_text": _DEFAULTS, "gemma3": _DEFAULTS},
     translate=translate,
+    hf_settings=hf_settings,
     renames=gemma.RENAMES,
     update=update,
     llama_cpp_reads=("attention.sliding_window", "final_logit_softcapping"),

@@ -2,12 +2,13 @@
 each layer, and in some sizes a mixture of experts beside the feed-forward layer."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jitney.model.architectures.common import gemma, hf_config, hf_experts
+from jitney.model.architectures.common import gemma, hf_config, hf_experts, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import LLAMA3_DIVISORS, rope_size, sliding_rope
 from jitney.model.architectures.common.hf_rope import layer_ropes, translate_rope
@@ -221,11 +222,47 @@ def update(model: Translation) -> None:
             model.drop(rf"{layer}attn_(k|v|k_norm)\.")
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    full, sliding = hf_export.attention(config), hf_export.attention(config, sliding=True)
+    layers: list[Any] = list(config.layer_specs)
+    mixture = layers[0].feed_forward if isinstance(layers[0].feed_forward, Mixture) else None
+    first, last = (layer.feed_forward.dense if mixture else layer.feed_forward for layer in (layers[0], layers[-1]))
+    turning = sum(divisor < _NEVER_TURNS / 2 for divisor in full.rope.divisors) / (full.head_size // 2) or 1.0
+    settings = gemma.hf_settings(config, "gemma4_text", "Gemma4") | {
+        "head_dim": sliding.head_size,
+        "num_key_value_heads": sliding.kv_heads,
+        "global_head_dim": full.head_size,
+        "num_global_key_value_heads": full.kv_heads,
+        "attention_k_eq_v": any(layer.mixer.values_are_keys for layer in layers),
+        "num_kv_shared_layers": sum(layer.mixer.borrows for layer in layers),
+        "intermediate_size": first.width,
+        "hidden_activation": hf_export.activation(first.activation),
+        "use_double_wide_mlp": last.width != first.width,
+        "hidden_size_per_layer_input": layers[0].last.size,
+        "vocab_size_per_layer_input": config.vocab_size,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": sliding.rope.base},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": full.rope.base,
+                "partial_rotary_factor": turning,
+            },
+        },
+    }
+    del settings["rope_theta"], settings["rope_scaling"]
+    if mixture:
+        settings |= {"enable_moe_block": True, "top_k_experts": mixture.chosen}
+        settings |= {"num_experts": mixture.experts, "moe_intermediate_size": mixture.width}
+    return settings
+
+
 ARCHITECTURE = Architecture(
     name="gemma4",
     configure=configure,
     model_types={"gemma4_text": _DEFAULTS, "gemma4": _DEFAULTS},
     translate=translate,
+    hf_settings=hf_settings,
+    hf_shapes=hf_experts.fused,
     renames={
         **gemma.RENAMES,
         "embed_tokens_per_layer": "per_layer_token_embd",

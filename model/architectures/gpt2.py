@@ -1,5 +1,6 @@
 """GPT-2: learned positions, layer norms, and a plain feed-forward layer."""
 
+from jitney.model.architectures.common import hf_export
 from jitney.model.architectures.common.architecture import QKV, Architecture
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_config import translate_activation
@@ -36,11 +37,31 @@ def translate(model: Translation) -> None:
     model.change(r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", lambda w: w if w.quantized else transposed(w))
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    attention, feed_forward = hf_export.attention(config), hf_export.feed_forward_of(config)
+    return hf_export.ends(config, "gpt2", "GPT2LMHeadModel") | {
+        "n_layer": config.layers,
+        "n_positions": config.context_length,
+        "n_embd": config.width,
+        "n_inner": feed_forward.width,
+        "n_head": attention.heads,
+        "layer_norm_epsilon": config.epsilon,
+        "scale_attn_weights": attention.scale != 1,
+        "activation_function": hf_export.activation(feed_forward.activation),
+    }
+
+
+def hf_shapes(shapes: hf_export.Shapes) -> hf_export.Shapes:
+    return {name: shape[::-1] if name.startswith("blk.") else shape for name, shape in shapes.items()}
+
+
 ARCHITECTURE = Architecture(
     name="gpt2",
     configure=configure,
     model_types={"gpt2": {"tie_word_embeddings": True, "vocab_size": 50257}},
     translate=translate,
+    hf_settings=hf_settings,
+    hf_shapes=hf_shapes,
     hf_layers="transformer.h",
     renames={
         "wte": "token_embd",

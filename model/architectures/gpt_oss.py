@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from jitney.model.architectures.common import hf_config, hf_experts
+from jitney.model.architectures.common import hf_config, hf_experts, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
@@ -86,11 +86,31 @@ def _alternate(both: Tensor, first: int) -> Tensor:
     return take(both, np.arange(first, both.shape[1], 2), axis=1)
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    settings, mixture = hf_export.decoder(config, "gpt_oss", "GptOss"), hf_export.feed_forward_of(config)
+    return {
+        **settings,
+        **hf_export.sliding_layers(config),
+        **hf_export.experts(config, "num_local_experts", "intermediate_size"),
+        **dict(zip(_GATE, (mixture.alpha, mixture.limit), strict=True)),
+        "rope_scaling": settings["rope_scaling"] or {"rope_type": "default"},
+    }
+
+
+def hf_shapes(shapes: hf_export.Shapes) -> hf_export.Shapes:
+    return {
+        name: (shape[0], *shape[:0:-1]) if len(shape) == 3 else shape
+        for name, shape in hf_experts.fused(shapes).items()
+    }
+
+
 ARCHITECTURE = Architecture(
     name="gpt-oss",
     configure=configure,
     model_types={"gpt_oss": _DEFAULTS},
     translate=translate,
+    hf_settings=hf_settings,
+    hf_shapes=hf_shapes,
     renames={
         **hf_experts.RENAMES,
         "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",

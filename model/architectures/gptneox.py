@@ -3,7 +3,7 @@
 import numpy as np
 
 from jitney.model.architectures import gpt2
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.architecture import QKV, Architecture
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
@@ -39,6 +39,14 @@ def permute(model: Translation) -> None:
     model.change(r"\.attn_qkv\.(weight|bias)", lambda tensor: rearranged(tensor, by_part))
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    return hf_export.decoder(config, "gpt_neox", "GPTNeoX") | {
+        "use_parallel_residual": config.layer_specs[0].parallel,
+        "rotary_emb_base": config.ropes[0].base,
+        "rotary_pct": hf_export.rotated_share(config),
+    }
+
+
 ARCHITECTURE = Architecture(
     name="gptneox",
     configure=configure,
@@ -46,6 +54,7 @@ ARCHITECTURE = Architecture(
         "gpt_neox": {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "max_position_embeddings": 2048, "rotary_pct": 0.25}
     },
     translate=translate,
+    hf_settings=hf_settings,
     permute=permute,
     hf_layers="gpt_neox.layers",
     renames={

@@ -1,7 +1,7 @@
 """Granite: llama, with multipliers on the embedding, the attention scores, the branches and the logits."""
 
 from jitney.model.architectures import llama
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
 from jitney.model.architectures.common.translation import Translation
@@ -31,11 +31,18 @@ def translate(model: Translation) -> None:
     model.metadata |= {key: model.settings.number(name, 1) for key, name in _MULTIPLIERS.items()}
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    values = hf_export.attention(config).scale, config.embedding_scale, config.layer_specs[0].residual_scale
+    multipliers = zip(_MULTIPLIERS.values(), (*values, 1 / config.logit_scale), strict=True)
+    return hf_export.decoder(config, "granite", "Granite") | dict(multipliers)
+
+
 ARCHITECTURE = Architecture(
     name="granite",
     configure=configure,
     model_types={"granite": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}},
     translate=translate,
+    hf_settings=hf_settings,
     permute=hf_config.interleave_rope,
     llama_cpp_reads=llama.BIASES,
 )

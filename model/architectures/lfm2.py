@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.architecture import Architecture, Fused
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
@@ -86,11 +86,23 @@ def _inner_width(hf: Metadata) -> int:
     return -(-int(hf.raw("block_ffn_dim_multiplier") * (2 * width // 3)) // multiple) * multiple
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    settings, mixers = hf_export.decoder(config, "lfm2", "Lfm2"), [spec.mixer for spec in config.layer_specs]
+    settings["norm_eps"] = settings.pop("rms_norm_eps")
+    return settings | {
+        "layer_types": ["conv" if isinstance(mixer, ShortConvolution) else "full_attention" for mixer in mixers],
+        "conv_L_cache": next((mixer.taps for mixer in mixers if isinstance(mixer, ShortConvolution)), 3),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
 ARCHITECTURE = Architecture(
     name="lfm2",
     configure=configure,
     model_types={"lfm2": _DEFAULTS, "lfm2_vl": _DEFAULTS},
     translate=translate,
+    hf_settings=hf_settings,
+    hf_shapes=lambda shapes: hf_export.unsqueezed(shapes, ".shortconv.conv.weight"),
     renames={
         "embedding_norm": "token_embd_norm",
         "operator_norm": "attn_norm",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import scaling_factor
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
@@ -73,6 +73,13 @@ def translate(model: Translation) -> None:
     translate_rope(model, rope, gain=gain)
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    settings, attention = hf_export.decoder(config, "ministral3", "Ministral3"), hf_export.attention(config)
+    rope = {"rope_type": "default", "rope_theta": settings.pop("rope_theta"), **(settings.pop("rope_scaling") or {})}
+    rope |= {"llama_4_scaling_beta": attention.beta, "original_max_position_embeddings": attention.span}
+    return settings | {"rope_parameters": rope, "sliding_window": hf_export.window(config)}
+
+
 ARCHITECTURE = Architecture(
     name="mistral3",
     configure=configure,
@@ -87,6 +94,7 @@ ARCHITECTURE = Architecture(
         }
     },
     translate=translate,
+    hf_settings=hf_settings,
     permute=hf_config.interleave_rope,
     llama_cpp_reads=(_STRENGTH,),
 )

@@ -1,6 +1,6 @@
 """OLMo 2, whose norms follow the branches, and OLMo 3, which adds sliding layers. GGUF calls both olmo2."""
 
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import sliding_rope
 from jitney.model.architectures.common.hf_rope import layer_ropes, translate_rope
@@ -30,11 +30,18 @@ def translate(model: Translation) -> None:
     translate_rope(model, rope)
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    if not hf_export.window(config):
+        return hf_export.decoder(config, "olmo2", "Olmo2")
+    return hf_export.decoder(config, "olmo3", "Olmo3") | hf_export.sliding_layers(config)
+
+
 ARCHITECTURE = Architecture(
     name="olmo2",
     configure=configure,
     model_types={"olmo2": _DEFAULTS, "olmo3": _DEFAULTS | {"rope_theta": 5e5, "sliding_window": 4096}},
     translate=translate,
+    hf_settings=hf_settings,
     renames={"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"},
     llama_cpp_reads=("attention.sliding_window",),
 )

@@ -1,5 +1,6 @@
 """Qwen2 and Qwen2.5: llama with biases on queries, keys and values."""
 
+from jitney.model.architectures.common import hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.hf_config import layer_types, translate_decoder, translate_window
 from jitney.model.architectures.common.translation import Translation
@@ -22,5 +23,6 @@ ARCHITECTURE = Architecture(
     configure=lambda file: file.config(file.repeated(LayerSpec(file.attention(), file.feed_forward()))),
     model_types={"qwen2": DEFAULTS},
     translate=translate,
+    hf_settings=lambda config: hf_export.decoder(config, "qwen2", "Qwen2") | hf_export.optional_sliding_layers(config),
     llama_cpp_reads=("attn_q.bias", "attn_k.bias", "attn_v.bias"),
 )

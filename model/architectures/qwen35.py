@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.architecture import QKV, Architecture, Fused
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
@@ -124,11 +124,35 @@ def permute(model: Translation) -> None:
     model.change(r"\.ssm_(alpha\.weight|beta\.weight|dt\.bias|a)", in_turns(1))
 
 
+def hf_settings(config: Config, model_type: str = "qwen3_5_text", stem: str = "Qwen3_5") -> hf_export.HfSettings:
+    mixers = [spec.mixer for spec in config.layer_specs]
+    linear = next((mixer for mixer in mixers if isinstance(mixer, DeltaNet)), None)
+    settings = hf_export.decoder(config, model_type, stem) | {
+        "layer_types": ["linear_attention" if mixer == linear else "full_attention" for mixer in mixers],
+        "partial_rotary_factor": hf_export.rotated_share(config),
+    }
+    if linear is None:
+        return settings
+    return settings | {
+        "linear_num_key_heads": linear.key_heads,
+        "linear_num_value_heads": linear.value_heads,
+        "linear_key_head_dim": linear.key_size,
+        "linear_value_head_dim": linear.value_size,
+        "linear_conv_kernel_dim": linear.taps,
+    }
+
+
+def hf_shapes(shapes: hf_export.Shapes) -> hf_export.Shapes:
+    return hf_export.unsqueezed(shapes, ".ssm_conv1d.weight")
+
+
 ARCHITECTURE = Architecture(
     name="qwen35",
     configure=configure,
     model_types={"qwen3_5_text": DEFAULTS, "qwen3_5": DEFAULTS},
     translate=translate,
+    hf_settings=hf_settings,
+    hf_shapes=hf_shapes,
     permute=permute,
     renames={
         "post_attention_layernorm": "post_attention_norm",

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jitney.model.architectures import qwen35
-from jitney.model.architectures.common import hf_experts
+from jitney.model.architectures.common import hf_experts, hf_export
 from jitney.model.architectures.common.hyperparameters import MAX_WIDTH, Hyperparameters
 from jitney.model.architectures.common.translation import Translation, reordered
 from jitney.model.config import Config
@@ -41,12 +41,22 @@ def update(model: Translation) -> None:
     )
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    return {
+        **qwen35.hf_settings(config, "qwen3_5_moe_text", "Qwen3_5Moe"),
+        **hf_export.experts(config, "num_experts"),
+        "shared_expert_intermediate_size": hf_export.feed_forward_of(config).shared_width,
+    }
+
+
 ARCHITECTURE = replace(
     qwen35.ARCHITECTURE,
     name="qwen35moe",
     configure=configure,
     model_types={"qwen3_5_moe_text": _DEFAULTS, "qwen3_5_moe": _DEFAULTS},
     translate=translate,
+    hf_settings=hf_settings,
+    hf_shapes=lambda shapes: hf_experts.singly(qwen35.hf_shapes(shapes)),
     renames={
         **qwen35.ARCHITECTURE.renames,
         **hf_experts.RENAMES,

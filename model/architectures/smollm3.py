@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hyperparameters import Hyperparameters, periodic
@@ -37,10 +37,16 @@ def translate(model: Translation) -> None:
         hf_config.translate_window(model, hf_config.layer_types(hf, "sliding_attention", [not has for has in rotates]))
 
 
+def hf_settings(config: Config) -> hf_export.HfSettings:
+    rotates = {"no_rope_layers": [int(spec.mixer.rope is not None) for spec in config.layer_specs]}
+    return hf_export.decoder(config, "smollm3", "SmolLM3") | hf_export.optional_sliding_layers(config) | rotates
+
+
 ARCHITECTURE = Architecture(
     name="smollm3",
     configure=configure,
     model_types={"smollm3": _DEFAULTS | {"tie_word_embeddings": True}},
     translate=translate,
+    hf_settings=hf_settings,
     permute=hf_config.interleave_rope,
 )

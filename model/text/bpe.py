@@ -57,6 +57,10 @@ class PipelineEncoder:
     def definition(self) -> bytes:
         return self._definition()
 
+    def pipeline(self) -> tokenizers.Tokenizer:
+        """A copy."""
+        return tokenizers.Tokenizer.from_str(self._pipeline.to_str())
+
     def _encode(self, method: Callable[..., list[tokenizers.Encoding]], text: str) -> tokenizers.Encoding:
         if self._missing_bytes and (found := self._missing_bytes.search(text.encode())):
             warnings.warn(f"the vocabulary has no token for the byte 0x{found[0].hex()} in this text", stacklevel=1)

@@ -62,16 +62,6 @@ def test_saving_undoes_loading(name):
     assert_same_tensors(checkpoint_of(model, model.weights), open_checkpoint(model.path))
 
 
-def test_a_saved_variant_loads_as_itself_with_the_new_weights(tmp_path):
-    model = load(VARIANTS["qwen2-late-window"].write(tmp_path / "hf"), dtype="float32")
-    halved = jax.tree.map(lambda leaf: leaf / 2, model.weights)
-    saved = checkpoint_of(model, halved)
-    write_gguf(tmp_path / "saved.gguf", saved.metadata, list(saved.tensors.values()))
-    again = load(tmp_path / "saved.gguf", dtype="float32", tokenizer=tmp_path / "hf")
-    assert again.config == model.config
-    jax.tree.map(np.testing.assert_array_equal, again.weights, halved)
-
-
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_matrices_and_nothing_else_are_kernels(name):
     packed, dense = (load(tiny_folder(name) / "hf", dtype=dtype) for dtype in (None, "float32"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
-from jitney.model.architectures.common.translation import Translation
+from jitney.model.architectures.common.translation import Shapes, Translation
 from jitney.model.config import Config, LayerSpec
 
 
@@ -31,6 +31,9 @@ class Architecture:
     # Puts the rows and columns of Hugging Face's tensors in GGUF's order. It reads GGUF's metadata alone, since an
     # adapter goes through it too, over a model that may have no config.json.
     permute: Callable[[Translation], None] = lambda model: None
+    # For saving a GGUF file as a folder: its config.json, and the shapes that its tensors have before `translate`.
+    hf_settings: Callable[[Config], dict[str, Any]] | None = None
+    hf_shapes: Callable[[Shapes], Shapes] = dict
     hf_layers: str = "model.layers"  # where transformers' module has its layers
     # Hugging Face's names within a layer, where they are not the usual ones.
     renames: Mapping[str, str] = field(default_factory=dict)

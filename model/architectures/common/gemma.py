@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jitney.model.architectures.common import hf_config
+from jitney.model.architectures.common import hf_config, hf_export
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
 from jitney.model.architectures.common.translation import Translation
@@ -57,3 +57,13 @@ def translate_attention_scale(model: Translation, depth_of_27b: int) -> None:
         width / heads if layers == depth_of_27b else size
     ):
         model.metadata[OWN + "attention_scale"] = scalar**-0.5
+
+
+def hf_settings(config: Config, model_type: str, stem: str) -> hf_export.HfSettings:
+    settings = hf_export.decoder(config, model_type, stem, "hidden_activation") | hf_export.sliding_layers(config)
+    return settings | {"final_logit_softcapping": config.logit_cap or None}
+
+
+def hf_scalar(config: Config) -> int:
+    """transformers' query_pre_attn_scalar."""
+    return round(hf_export.attention(config).scale ** -2)

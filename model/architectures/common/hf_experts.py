@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jitney.model.architectures.common.hyperparameters import MAX_EXPERTS
-from jitney.model.architectures.common.translation import Translation
+from jitney.model.architectures.common.translation import Shapes, Translation
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.views import rearranged, stack
@@ -42,6 +42,25 @@ def split_fused_experts(model: Translation) -> None:
         if fused := model.tensors.pop(f"{layer}ffn_gate_up_exps.weight", None):
             for which, part in enumerate(PARTS[:2]):
                 model.add(replace(_half(fused, which), name=f"{layer}ffn_{part}_exps.weight"))
+
+
+def singly(shapes: Shapes, patterns: Sequence[str] = _SINGLE) -> Shapes:
+    """The shapes before `stack_experts`."""
+    shapes = dict(shapes)
+    for part, pattern in zip(PARTS, patterns, strict=True):
+        for name in [name for name in shapes if name.endswith(f".ffn_{part}_exps.weight")]:
+            count, *shape = shapes.pop(name)
+            shapes |= {name.partition("ffn_")[0] + pattern.format(expert): tuple(shape) for expert in range(count)}
+    return shapes
+
+
+def fused(shapes: Shapes) -> Shapes:
+    """The shapes with gate and up in one tensor."""
+    shapes = {name: shape for name, shape in shapes.items() if ".ffn_up_exps." not in name}
+    for name in [name for name in shapes if ".ffn_gate_exps." in name]:
+        count, rows, *width = shapes.pop(name)
+        shapes[name.replace("_gate_", "_gate_up_")] = count, 2 * rows, *width
+    return shapes
 
 
 def _half(fused: Tensor, which: int) -> Tensor:

@@ -65,10 +65,14 @@ def _linear(model: Translation, rope: Metadata, original: int) -> None:
 
 def _llama3(model: Translation, rope: Metadata, original: int) -> None:
     factor, low, high = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    spans = spans_of(model.metadata["rope.dimension_count"], model.metadata["rope.freq_base"]).astype(np.float64)
-    turns = original / (2 * math.pi * spans)
+    size, base = model.metadata["rope.dimension_count"], model.metadata["rope.freq_base"]
+    model.add(constant(gguf_rope.LLAMA3_DIVISORS, llama3_divisors(size, base, original, factor, low, high)))
+
+
+def llama3_divisors(size: int, base: float, original: int, factor: float, low: float, high: float) -> np.ndarray:
+    turns = original / (2 * math.pi * spans_of(size, base).astype(np.float64))
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else 1.0 * (turns >= low)
-    model.add(constant(gguf_rope.LLAMA3_DIVISORS, 1 / ((1 - kept) / factor + kept)))
+    return 1 / ((1 - kept) / factor + kept)
 
 
 def _yarn(model: Translation, rope: Metadata, original: int) -> None:

@@ -13,6 +13,7 @@ from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.numbered import Elementwise, Numbered
 from jitney.model.metadata import Metadata
 
+Shapes = dict[str, tuple[int, ...]]  # of tensors, by GGUF's names
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer|gpt_neox)\.)*")
 _LAYER = re.compile(r"(?:layers|h)\.(\d{1,9})\.(.+)", re.ASCII)
 _BLOCK = re.compile(r"blk\.\d+\.")
