@@ -16,7 +16,7 @@ from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.folder_writer import write_safetensors, writing_folder
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.gguf_writer import write_gguf
-from jitney.model.files.hf_folder import ADAPTER, CONFIG, read_json
+from jitney.model.files.hf_folder import ADAPTER, CONFIG, read_json, unwrapped
 from jitney.model.files.safetensors_file import read_tensors
 from jitney.model.metadata import Metadata
 
@@ -67,7 +67,7 @@ def read_peft(folder: Path) -> tuple[dict[str, Update], dict[str, Tensor]]:
     if not (folder / FACTORS).exists() and (folder / "adapter_model.bin").exists():
         raise JitneyError(f"{folder} has its adapter only as a pickle, which can run code. Save it as safetensors.")
 
-    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in read_tensors(folder / FACTORS).items()}
+    tensors = unwrapped(read_tensors(folder / FACTORS), folder / FACTORS)
     copies = {
         name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensors.pop(name)
         for name in [name for name in tensors if name.endswith(".base_layer.weight")]

@@ -1,8 +1,10 @@
 """Opens a Hugging Face model's folder, with its own configuration keys and tensor names."""
 
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint
@@ -11,12 +13,15 @@ from jitney.model.files.safetensors_file import StoredArray, read_arrays
 from jitney.model.files.shards import gguf_models
 from jitney.model.files.source import Source
 
+T = TypeVar("T")
+
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_JSON_BYTES = 64 << 20
 ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
-_COMPILED = "_orig_mod."  # torch.compile's wrapper, which stands in the names of all that it wraps
+# What torch.compile, FSDP, activation checkpointing and DistributedDataParallel put in the names of all that they wrap.
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -35,19 +40,31 @@ def open_folder(path: str | Path, *, own_adapter: bool = False) -> Checkpoint:
             "To apply it, give the folder as --adapter too. To leave it out, move its files to another folder"
         )
     config = read_json(folder / CONFIG)
+    if config.get("transformers_weights") not in (None, WEIGHTS if names == [WEIGHTS] else INDEX):
+        raise JitneyError(
+            f"transformers_weights in {folder / CONFIG} names other weights than {names[0]}. "
+            f"Call the right ones {WEIGHTS} or {INDEX}, and remove that key"
+        )
     arrays: dict[str, StoredArray] = {}
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():
             raise JitneyError(f"shard {number} of {len(names)} is missing: {folder / name}")
-        stored = read_arrays(folder / name)
-        shard = {key.replace(_COMPILED, ""): array for key, array in stored.items()}
-        if len(shard) < len(stored):
-            raise JitneyError(f"{folder / name} has a tensor both with and without {_COMPILED!r} in its name")
+        shard = unwrapped(read_arrays(folder / name), folder / name)
         if repeated := arrays.keys() & shard.keys():
             raise JitneyError(f"tensor {min(repeated)!r} is in {folder / name} and in an earlier shard too")
         arrays |= shard
     tensors, notices = assemble(config, arrays, str(folder))
     return Checkpoint(config, tensors, tuple(folder / name for name in (CONFIG, *names)), notices)
+
+
+def unwrapped(tensors: Mapping[str, T], file: Path) -> dict[str, T]:
+    """The tensors of a file, under the names that they have in the bare model."""
+    bare: dict[str, T] = {}
+    for name, tensor in tensors.items():
+        if (key := _WRAPPERS.sub("", name)) in bare:
+            raise JitneyError(f"{file} has {key!r} twice, both with and without a wrapper such as '_orig_mod.'")
+        bare[key] = tensor
+    return bare
 
 
 def weight_files(folder: Path) -> list[str]:

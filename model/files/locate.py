@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
@@ -26,6 +27,7 @@ _BESIDE_THE_WEIGHTS = (
     "chat_template.json",
 )
 MORE_TEMPLATES = "additional_chat_templates"
+_OTHER_TOOLS_NAME = re.compile(r"^hf:|\b(hf|huggingface)\.co/|:[\w.-]+$")  # a URL, or Ollama's and llama.cpp's tag
 
 
 def beside_the_weights(names: Collection[str]) -> list[str]:
@@ -90,6 +92,11 @@ def _note_earlier(hub: HubName, commit: str) -> None:
 
 
 def _unknown(name: str) -> JitneyError:
+    if _OTHER_TOOLS_NAME.search(name):
+        return JitneyError(
+            f"there is no file or folder {name}. A model on the hub is named owner/repo, and one of its quantizations "
+            "owner/repo/file.gguf"
+        )
     if "/" in name or name.endswith(".gguf"):
         return JitneyError(f"there is no file or folder {name}")
     return JitneyError(

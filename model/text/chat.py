@@ -10,7 +10,7 @@ from typing import Any
 
 from jitney.model.errors import JitneyError
 from jitney.model.text.markers import Splitter
-from jitney.model.text.messages import Message
+from jitney.model.text.messages import Message, quoted_arguments
 from jitney.model.text.reply_format import ReplyFormat
 
 CHATML = (
@@ -83,6 +83,14 @@ class Chat:
             written = set(re.findall(self._tag + "1[0-9]{7}", self.render(marked, add_generation_prompt)))
             for role in sorted({messages[at]["role"] for at in doubtful if self.landmark(at) not in written}):
                 yield f"the model's chat template leaves a {role} message out of the prompt"
+
+    def misquoting(self, text: str) -> str | None:
+        if not any(quoted in text for quoted in quoted_arguments(self.messages)):
+            return None
+        return (
+            "a call's arguments are JSON text, and the model's chat template writes them as one quoted string, "
+            "which the model would not. Give them as an object"
+        )
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -162,6 +162,12 @@ def _unapplied(
     )
     if settings.flag("add_prefix_space", spaces) != spaces:
         yield "tokenizer_config.json's add_prefix_space is not applied: tokenizer.json says otherwise"
+    patterns = [step.get("pattern", {}).get("Regex", "") for step in steps(pipeline.pre_tokenizer)]
+    if pipeline.token_to_id("[INST]") is not None and any(pattern.startswith("(?i:'s") for pattern in patterns):
+        yield (
+            "tokenizer.json splits text by Llama 3's rule, which some of Mistral's models were published with by "
+            "mistake. Their tekken.json has the right one: pass it as --tokenizer"
+        )
     normalized = [entry.content for entry in added.values() if entry.special and entry.normalized]
     if pipeline.normalizer and (
         changed := [one for one in normalized if pipeline.normalizer.normalize_str(one) != one]

@@ -11,6 +11,7 @@ from jitney.model.files.locate import MORE_TEMPLATES
 from jitney.model.text.vocabulary import Conventions, Vocabulary, spelled_endings
 
 _NAMES = ("bos", "eos", "unk", "pad")
+_NOT_APPLIED = ("auto_map", "do_lower_case", "fix_mistral_regex", "sp_model_kwargs", "split_special_tokens")
 # Of generation_config.json: keys that say nothing about how tokens are chosen, and values that change nothing.
 _NOT_SAMPLING = re.compile(
     r"_.*|.*_version|(bos|eos|pad)_token_id|output_.*|return_.*|.*cache.*|.*compile.*|max_length"
@@ -113,7 +114,7 @@ class FolderSettings:
     def _unapplied(self, vocabulary: Vocabulary, generation: dict[str, Any]) -> Iterator[str]:
         if self.flag("add_eos_token", False):
             yield "tokenizer_config.json's add_eos_token is not applied: EOS is never added to a text"
-        for key in ("auto_map", "do_lower_case"):
+        for key in _NOT_APPLIED:
             if self._config.get(key):
                 yield f"tokenizer_config.json's {key} is not applied: text is encoded as the tokenizer's own file says"
         if absent := sorted({*self.special_spellings(), *self._spellings().values()}.difference(vocabulary.pieces)):

@@ -12,7 +12,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.text.chat import CHATML, Chat, ChatPrompt, Notices, checked_arguments, shared_length
 from jitney.model.text.detokenizer import Detokenizer, checked_id
 from jitney.model.text.markers import Splitter
-from jitney.model.text.messages import Message, checked_messages, normalized
+from jitney.model.text.messages import Message, as_json, checked_messages, has_null_parameter, normalized
 from jitney.model.text.piecewise import BLOCK, Offsets, Stretch, checked_text, collected, stretches
 from jitney.model.text.reply_format import THINK, ReplyFormat
 from jitney.model.text.reply_reader import ReplyReader
@@ -202,7 +202,8 @@ class Tokenizer:
         """
         chat = self._chat(messages, fallback_chatml, template_variables)
         reply = scored_reply(chat, self.stop_ids)
-        for notice in filter(None, (*chat.omissions(chat.messages[:-1], True), reply.notice)):
+        notices = *chat.omissions(chat.messages[:-1], True), chat.misquoting(reply.context + reply.text), reply.notice
+        for notice in filter(None, notices):
             self._chat_notices.give(notice)
         tokens = self._encode_rendered(chat, reply.context + reply.text, most)
         context = self._encode_rendered(chat, reply.context)
@@ -225,6 +226,9 @@ class Tokenizer:
 
     def _chat(self, messages: Sequence[Message], fallback_chatml: bool, variables: Mapping[str, Any]) -> Chat:
         template = self.template_for(variables.get("tools"), fallback_chatml=fallback_chatml)
+        messages, variables = as_json(messages), as_json(variables)
+        if has_null_parameter(variables.get("tools")):
+            messages, variables = as_json([messages, variables], drops_nulls=True)
         given = self._for_template(messages), checked_arguments(variables)
         return Chat(template, *given, self._conventions.spellings, self._special_markers)
 
@@ -237,7 +241,7 @@ class Tokenizer:
 
     def _rendered(self, chat: Chat, add_generation_prompt: bool) -> str:
         text = chat.render(chat.messages, add_generation_prompt)
-        for notice in chat.omissions(chat.messages, add_generation_prompt):
+        for notice in filter(None, (*chat.omissions(chat.messages, add_generation_prompt), chat.misquoting(text))):
             self._chat_notices.give(notice)
         return text
 

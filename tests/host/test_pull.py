@@ -132,8 +132,10 @@ def test_a_missing_file_is_named_with_its_repository_and_the_remedy(file):
         ("smollm9", "aliases are qwen2.5-0.5b, .*smollm2-1.7b"),
         ("models/typo.gguf", "no file or folder models/typo.gguf$"),
         ("./" + "x" * 5000, "no file or folder"),
+        ("owner/one:Q4_K_M", "one of its quantizations owner/repo/file.gguf"),
+        ("hf.co/owner/one", "is named owner/repo"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_locating_never_downloads(cache, name, message):
     with pytest.raises(JitneyError, match=message):

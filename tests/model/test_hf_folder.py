@@ -123,11 +123,21 @@ def test_a_folder_without_safetensors_says_what_it_has(folder, name, message):
         open_folder(folder)
 
 
-def test_torch_compiles_prefix_is_dropped(folder):
-    save_file({"_orig_mod.a": ARRAYS["a"], "layers.0._orig_mod.b": ARRAYS["b"]}, folder / WEIGHTS)
-    assert open_folder(folder).tensors.keys() == {"a", "layers.0.b"}
+def test_the_names_of_torchs_wrappers_are_dropped(folder):
+    names = ["_orig_mod.a", "0._orig_mod.b", "module.c", "_orig_mod.module.d", "module._orig_mod.e", "0.module.f"]
+    names.append("_fsdp_wrapped_module.0._checkpoint_wrapped_module.g")
+    save_file(dict.fromkeys(names, ARRAYS["a"]), folder / WEIGHTS)
+    assert open_folder(folder).tensors.keys() == {"a", "0.b", "c", "d", "e", "0.module.f", "0.g"}
     save_file({"_orig_mod.a": ARRAYS["a"], "a": ARRAYS["a"]}, folder / WEIGHTS)
-    with pytest.raises(JitneyError, match="with and without '_orig_mod"):
+    with pytest.raises(JitneyError, match="'a' twice"):
+        open_folder(folder)
+
+
+def test_other_weights_that_the_configuration_names_are_not_passed_over(folder):
+    (folder / "config.json").write_text(json.dumps({"transformers_weights": WEIGHTS}))
+    assert open_folder(folder).tensors
+    (folder / "config.json").write_text(json.dumps({"transformers_weights": "tuned.safetensors"}))
+    with pytest.raises(JitneyError, match="transformers_weights"):
         open_folder(folder)
 
 

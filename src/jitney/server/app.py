@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, TypeVar
 
@@ -39,7 +40,8 @@ def create_app(
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jitney"}
     in_flight: set[Exchange] = set()
     # Large bodies are parsed and tokenized one at a time, which bounds their memory and lets small ones go past.
-    large = ThreadPoolExecutor(1, "jitney-large-requests")
+    # They share a thread, since the allocator keeps each thread's freed memory apart.
+    large, large_turn = ThreadPoolExecutor(1, "jitney-large-requests"), asyncio.Lock()
 
     async def authorize(request: Request) -> None:
         gate.authorize(request, api_key)
@@ -70,11 +72,14 @@ def create_app(
         request: Request, exchange: Exchange, kind: type[B], start: Callable[[Exchange, B], Choices]
     ) -> Response:
         data = await gate.read_body(request)
-        work = partial(asyncio.get_running_loop().run_in_executor, large if len(data) > LARGE_BYTES else None)
-        body = await work(kind.parse, data)
-        del data
-        admit(exchange, body.choices)
-        return await Reply(exchange, await work(start, exchange, body), name, body).response(request)
+        is_large = len(data) > LARGE_BYTES
+        work = partial(asyncio.get_running_loop().run_in_executor, large if is_large else None)
+        async with large_turn if is_large else nullcontext():
+            body = await work(kind.parse, data)
+            del data
+            admit(exchange, body.choices)
+            choices = await work(start, exchange, body)
+        return await Reply(exchange, choices, name, body).response(request)
 
     @v1.post("/chat/completions")
     async def chat(request: Request, exchange: Annotated[Exchange, Depends(open_exchange)]) -> Response:

@@ -24,9 +24,15 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "annotations": ([],),
     "modalities": (["text"],),
+    # vLLM's and llama.cpp's, which their clients send with every request
+    **dict.fromkeys(("include_stop_str_in_output", "continue_final_message", "use_beam_search"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
+    **dict.fromkeys(("min_tokens", "mirostat"), (0,)),
+    **dict.fromkeys(("length_penalty", "typical_p"), (1,)),
 }
 # Parameters that cannot change an answer, and what clients leave in a message that they send back.
 _IGNORED = {
+    "cache_prompt",
     "include_obfuscation",
     "index",
     "metadata",
@@ -103,6 +109,8 @@ class Body(Strict):
     repeat_penalty: float = 1.0
     repeat_last_n: int = 64
     stop: Annotated[Many[Stop], Field(max_length=32)] = []
+    stop_token_ids: Annotated[Many[int], Field(max_length=32)] = []
+    repetition_penalty: float = 1.0  # transformers' and vLLM's, which counts every token
     ignore_eos: bool = False
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -140,7 +148,14 @@ class Body(Strict):
     def settings(self) -> dict[str, Any]:
         """The keywords of `Settings`. Clients of llama.cpp and vLLM send the seed -1 for a fresh one."""
         seed = None if self.seed is None or self.seed == -1 else self.seed % 2**64
-        return {**self.model_dump(include=_SETTINGS), "seed": seed, "json_schema": self.response_format.constraint()}
+        settings = self.model_dump(include=_SETTINGS)
+        if self.repetition_penalty != 1:
+            if self.repeat_penalty != 1 or "repeat_last_n" in self.model_fields_set:
+                message = "repetition_penalty takes the place of repeat_penalty and repeat_last_n: give it or them"
+                raise ApiError(400, message, param="repetition_penalty")
+            settings |= {"repeat_penalty": self.repetition_penalty, "repeat_last_n": -1}
+        schema = self.response_format.constraint()
+        return settings | {"seed": seed, "stop_tokens": self.stop_token_ids, "json_schema": schema}
 
 
 class CompletionBody(Body):

@@ -92,6 +92,16 @@ def test_penalties_and_bias_are_those_of_generate(session, server):
     assert found != session.generate("The ferry left", max_tokens=12).text
 
 
+def test_other_servers_parameters(session, server):
+    off = {"cache_prompt": True, "skip_special_tokens": True, "min_tokens": 0, "top_k": -1}
+    ask = {"prompt": "The ferry left", "max_tokens": 12, "temperature": 0}
+    turn = session.generate(**ask, repeat_penalty=1.5, repeat_last_n=-1)
+    assert server.complete(**ask, **off, repetition_penalty=1.5)["choices"][0]["text"] == turn.text
+    assert turn.text != session.generate(**ask).text
+    assert server.complete(**ask, stop_token_ids=turn.tokens[:1])["usage"]["completion_tokens"] == 1
+    assert server.ask("/v1/completions", ask | {"repetition_penalty": 1.5, "repeat_last_n": 4})[0] == 400
+
+
 def test_seed_minus_one_is_a_fresh_seed(server):
     assert len({server.complete(prompt="The", seed=-1, max_tokens=8)["choices"][0]["text"] for _ in range(3)}) == 3
 

@@ -99,6 +99,8 @@ def test_a_text_starts_with_the_post_processors_token(tmp_path, named):
         ({}, {"tokenizer_config": {"add_eos_token": True}}, "add_eos_token"),
         ({}, {"tokenizer_config": {"add_prefix_space": True}}, "add_prefix_space"),
         ({}, {"tokenizer_config": {"auto_map": {"AutoTokenizer": ["own.Own", None]}}}, "auto_map"),
+        ({}, {"tokenizer_config": {"split_special_tokens": True}}, "split_special_tokens"),
+        ({}, {"tokenizer_config": {"fix_mistral_regex": True}}, "fix_mistral_regex"),
         ({}, {"tokenizer_config": {"additional_special_tokens": ["<absent>"]}}, "<absent>"),
         ({}, {"generation_config": {"suppress_tokens": [5], "top_p": 1.0}}, "json's suppress_tokens=[5]"),
         ({}, {"generation_config": {"repetition_penalty": 1.1}}, "repetition_penalty=1.1"),
@@ -188,6 +190,15 @@ def with_patterns(folder, patterns, *more, **model):
     )
     (folder / "tokenizer.json").write_text(json.dumps(spec | {"model": spec["model"] | model}))
     return spec["model"]
+
+
+def test_llama_3s_rule_in_a_mistral_tokenizer_is_named(tmp_path):
+    with_patterns(tmp_path, [r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|\p{L}+"])
+    assert load(tmp_path).notices == ()
+    pipeline = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    pipeline.add_special_tokens(["[INST]"])
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    assert "tekken.json" in load(tmp_path).notices[0]
 
 
 def test_deepseeks_pre_tokenizers_are_recognised(tmp_path):

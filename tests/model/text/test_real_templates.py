@@ -2,6 +2,7 @@ import json
 from datetime import date
 from functools import cache, partial
 
+import pyarrow
 import pytest
 
 from jitney.model.errors import JitneyError
@@ -9,6 +10,7 @@ from support import templates, text
 from support.templates import ANSWER, ASK, CALL, SYSTEM, TOOLS
 
 TRANSFORMERS = json.loads((text.DATA / "templates.json").read_text())
+OPENAI_CALL = CALL | {"tool_calls": [{"function": {"name": "tide", "arguments": json.dumps(templates.ARGUMENTS)}}]}
 # What is scored of the reply "At six.", where that is not "At six.<|im_end|>\n".
 SCORED = {
     "cohere2": "At six.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>",
@@ -127,6 +129,8 @@ def test_a_call_of_a_tool_is_scored(name, scored):
         ("qwen3_5_think", [ASK, ANSWER], {}, "has no reasoning"),
         ("qwen3", [ASK, ANSWER], {"enable_thinking": False}, None),
         ("qwen3_5_think", [ASK, ANSWER], {"enable_thinking": False}, None),
+        ("llama3_1", [ASK, OPENAI_CALL], {"tools": TOOLS}, "one quoted string"),
+        ("qwen3", [ASK, OPENAI_CALL], {"tools": TOOLS, "enable_thinking": False}, None),
         ("phi3", [ASK, ANSWER], {"tools": TOOLS}, "does not use 'tools'"),
         ("phi3", [ASK, ANSWER, templates.RESULT, ANSWER], {}, "leaves a tool message out"),
         ("mistral_nemo", [SYSTEM, ASK, CALL, templates.RESULT, ANSWER], {}, "leaves a system message out"),
@@ -137,3 +141,17 @@ def test_what_would_mislead_gets_one_notice(caplog, name, messages, arguments, n
     for _ in range(2):
         tokenizer.encode_reply(messages, **arguments)
     assert [notice in message for message in caplog.messages] == [True] * bool(notice)
+
+
+def test_rows_from_arrow_and_pandas_are_scored_as_they_were_written():
+    clock = {"name": "clock", "parameters": {"type": "object", "properties": {"zone": {"type": "string"}}}}
+    calls = [{"name": "tide", "arguments": {"port": "Hull"}}, {"name": "clock", "arguments": {"zone": "UTC"}}]
+    rows = [
+        {"messages": [ASK, CALL | {"tool_calls": [{"function": call}]}], "tools": tools}
+        for call, tools in zip(calls, (TOOLS, [{"type": "function", "function": clock}]), strict=True)
+    ]
+    table = pyarrow.Table.from_pylist(rows)
+    for stored in (table.to_pylist(), table.to_pandas().to_dict("records")):
+        assert [divided("qwen2_5", **row) for row in stored] == [divided("qwen2_5", **row) for row in rows]
+    nullable = [{"name": "f", "parameters": {"properties": {"x": {"default": None}}}}]
+    assert '"default": null' in divided("qwen2_5", [ASK, ANSWER], tools=nullable)[0]
