@@ -12,12 +12,14 @@ from typing import Any
 from jitney import files
 from jitney.data import inputs
 from jitney.data.readers import BOM, format_of, named_format, read_records
-from jitney.data.records import as_text
+from jitney.data.records import Record, as_text
 from jitney.data.storage import File, locate
 from jitney.model.errors import JitneyError
+from jitney.scoring.forms import SURROUNDINGS
 
 Location = os.PathLike[str] | File
 Source = str | Location | Iterable[Location] | Iterable[str]  # a text, files, or rows
+Pieces = Iterable[str]  # of one text or one row
 
 PROTOCOLS = ("disjoint", "sliding", "llama.cpp", "gptq", "documents")
 GPTQ_JOIN = "\n\n"
@@ -41,6 +43,7 @@ class Corpus:
     def __init__(self, source: Source, protocol: str, reading: Reading, *, format_1: bool = False) -> None:
         _check(protocol, reading)
         self.protocol, self._reading, self.format_1 = protocol, reading, format_1
+        self.notices: list[str] = []
         self._places = _places(source)
         self._files = inputs.find(self._places, reading.format)
         self._digest, self._bytes, self._enough = hashlib.sha256(), 0, False
@@ -67,6 +70,11 @@ class Corpus:
         source = {"path": urls[0] if len(urls) == 1 else urls or None, **asdict(self._reading), "changes": changes}
         return {"sha256": self._digest.hexdigest(), "bytes": self._bytes, "source": source}
 
+    def note(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+            logging.getLogger("jitney").warning("%s", notice)
+
     def _hashed(self, texts: Iterable[str]) -> Iterator[str]:
         """Each of several documents comes after its length."""
         for text in filter(None, texts):
@@ -81,34 +89,55 @@ class Corpus:
         self._by_rows = self.protocol == "documents" or join is not None
         if self._files:
             wanted = itertools.takewhile(lambda _: not self._enough, self._files)
-            parts: Iterable[str] = itertools.chain.from_iterable(map(self._from_file, wanted))
+            rows: Iterable[Pieces] = itertools.chain.from_iterable(map(self._from_file, wanted))
         elif isinstance(source, str):
             if self._reading.format not in (None, "text"):
                 raise JitneyError(f"a string is plain text, not {self._reading.format}; give a file as a pathlib.Path")
-            parts = self._from_text([source])
+            rows = self._from_text([source])
         else:
-            parts = self._from_rows(as_text(f"row {index}", row) for index, row in enumerate(source))
-        return parts if join is None else (join * bool(index) + row for index, row in enumerate(parts))
+            rows = self._from_rows(as_text(f"row {index}", row) for index, row in enumerate(source))
+        if self.protocol == "documents":
+            return map("".join, rows)
+        joined = (itertools.chain([join or ""] * bool(index), row) for index, row in enumerate(rows))
+        return itertools.chain.from_iterable(joined)
 
-    def _from_file(self, file: File) -> Iterable[str]:
+    def _from_file(self, file: File) -> Iterable[Pieces]:
         """Any name that is not a data set's is plain text's, since a corpus may be Markdown or source code."""
         reading = self._reading
         kind = format_of(file, reading.format or named_format(file) or "text")
         if kind == "text":
             return self._from_text(files.text_pieces(file, reading.encoding))
         records = read_records(file, encoding=reading.encoding, format=kind, format_1=self.format_1)
-        return self._from_rows(record.text(reading.text_column or "text") for record in records)
+        return self._from_rows(map(self._text_of, records))
 
-    def _from_text(self, pieces: Iterable[str]) -> Iterable[str]:
+    def _text_of(self, record: Record) -> str:
+        """A field that was meant to be seen by the model must not be passed over in silence."""
+        column = self._reading.text_column
+        text = record.text(column or "text")
+        for name in (str(name).casefold() for name in record.fields):
+            if name in SURROUNDINGS and name != (column or "").casefold() and record.holds(name):
+                if name == "context" and not column and not self.format_1:
+                    raise record.refusal(
+                        "the row has a context beside its text: pass --text-column text to score the text alone, or "
+                        "name it continuation and use `jitney score`"
+                    )
+                self.note(
+                    f"rows have a field {name!r}, which the model does not see: only {column or 'text'!r} is scored"
+                )
+        return text
+
+    def _from_text(self, pieces: Pieces) -> Iterable[Pieces]:
         if self._reading.text_column is not None:
             raise JitneyError("plain text has no columns; for a data set, name its --format")
         pieces = pieces if self._reading.exact_bytes else self._cleaned(pieces)
         if self.protocol == "gptq":
             # This is how the WikiText data set on the Hugging Face hub was made from the raw files.
-            return (line if line.strip() else "" for line in _lines(pieces))
-        return (line.removesuffix("\n") for line in _lines(pieces) if line.strip()) if self._by_rows else pieces
+            return (line or () for line in _lines(pieces))
+        if self._by_rows:
+            return ((part.removesuffix("\n") for part in line) for line in _lines(pieces) if line)
+        return [pieces]
 
-    def _from_rows(self, rows: Iterable[str]) -> Iterable[str]:
+    def _from_rows(self, rows: Iterable[str]) -> Iterable[Pieces]:
         if self._reading.exact_bytes:
             raise JitneyError("--exact-bytes is for plain text, not for a data set's rows")
         if not self._by_rows:
@@ -116,7 +145,7 @@ class Corpus:
                 f"the {self.protocol} protocol scores one text, and these are a data set's rows: say with --join what "
                 "goes between them, such as '\\n\\n', or use the documents protocol"
             )
-        return rows
+        return ([row] for row in rows)
 
     def _cleaned(self, pieces: Iterable[str]) -> Iterator[str]:
         after_return = False
@@ -124,8 +153,8 @@ class Corpus:
             if not index and piece.startswith(BOM):
                 piece, self._marks = piece[1:], self._marks + 1
             text, count = re.subn("\r\n?", "\n", piece.removeprefix("\n") if after_return else piece)
-            if count and not self._line_ends:
-                logging.getLogger("jitney").warning("CRLF and CR line ends are read as LF; --exact-bytes keeps them")
+            if count:
+                self.note("CRLF and CR line ends are read as LF; --exact-bytes keeps them")
             after_return, self._line_ends = piece.endswith("\r"), self._line_ends + count
             yield text
 
@@ -157,14 +186,21 @@ def _places(source: Any) -> list[File]:
     return []
 
 
-def _lines(pieces: Iterable[str]) -> Iterator[str]:
-    """With their newlines."""
-    held: list[str] = []
-    for piece in pieces:
-        for part in re.finditer("[^\n]*\n|[^\n]+", piece):
-            held.append(part[0])
-            if part[0].endswith("\n"):
-                yield "".join(held)
-                held = []
-    if held:
-        yield "".join(held)
+def _lines(pieces: Pieces) -> Iterator[Pieces | None]:
+    """Each with its newline, or None if it is blank. Read each before the next: a line may be a whole large file."""
+    parts = (part[0] for piece in pieces for part in re.finditer("[^\n]*\n|[^\n]+", piece))
+
+    def from_part(part: str) -> Iterator[str]:
+        yield part
+        while not part.endswith("\n") and (part := next(parts, "")):
+            yield part
+
+    for line in map(from_part, parts):
+        start = []
+        for part in line:
+            start.append(part)
+            if part.strip():
+                yield itertools.chain(start, line)
+                break
+        else:
+            yield None

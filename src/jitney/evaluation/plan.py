@@ -1,7 +1,6 @@
 """The windows of a corpus as they stream to the models, with their totals and what the user should know of them."""
 
 import itertools
-import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -32,7 +31,7 @@ class WindowPlan:
                 raise JitneyError(f"expected a model from jitney.load, or a session, not {type(model).__name__}")
         usual = min(model.context if isinstance(model, Session) else model.default_context for model in models)
         most = min(model.context if isinstance(model, Session) else model.config.context_length for model in models)
-        self.corpus, self.notices = corpus, list[str]()
+        self.corpus = corpus
         self._base, *others = (model.model if isinstance(model, Session) else model for model in models)
         self._tokenizer = self._tokenizer_of(self._base)
         self.protocol = asked.settled(self._tokenizer, usual=usual, most=most)
@@ -43,7 +42,7 @@ class WindowPlan:
             if reason := self._tokenizer.disagreement(self._tokenizer_of(other)):
                 raise self._unpaired(other, reason)
             if (own := asked.prefix(self._tokenizer_of(other))) != self.protocol.prefix_token:
-                self._note(
+                self.corpus.note(
                     f"by itself {other.path} would start from {self._named(own)}; here all models start from "
                     f"{self._named(self.protocol.prefix_token)}, as the base does"
                 )
@@ -99,12 +98,12 @@ class WindowPlan:
             self.tokens, self.words = self.tokens + window.scored, self.words + window.words
             self.bytes, latest = self.bytes + window.bytes, window.passage
             if loses_bos and window.ids[0] != protocol.prefix_token:
-                self._note(
+                self.corpus.note(
                     f"this model expects a BOS, and the {protocol.name} protocol gives one only to a text's first "
                     "window. Models that rely on it, such as Gemma, then score far worse: see --bos-every-window"
                 )
             if window.dropped > NOTABLE_TAIL * self.tokens:
-                self._note(
+                self.corpus.note(
                     f"the text's last {window.dropped:,} tokens fill no window, and are not scored; the sliding "
                     "protocol scores them all"
                 )
@@ -113,7 +112,7 @@ class WindowPlan:
             raise JitneyError("no document has a token to score")
         if self.passages < FEW_PASSAGES:
             count = f"{self.passages} {'document' if protocol.name == 'documents' else 'window'}"
-            self._note(
+            self.corpus.note(
                 f"{count} gives no 95% interval"
                 if self.passages == 1
                 else f"{count}s are few, so the 95% interval is wide and rough; it is Student's t below {FEW_PASSAGES}"
@@ -128,11 +127,6 @@ class WindowPlan:
 
     def _named(self, token: int | None) -> str:
         return "no prefix token" if token is None else f"{self._spelled(token)!r} (id {token})"
-
-    def _note(self, notice: str) -> None:
-        if notice not in self.notices:
-            self.notices.append(notice)
-            logging.getLogger("jitney").warning("%s", notice)
 
     def _unpaired(self, other: Model, reason: str) -> JitneyError:
         return JitneyError(

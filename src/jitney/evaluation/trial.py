@@ -30,7 +30,7 @@ class Trial(Run):
     @property
     def route(self) -> Route:
         route = self.session.route
-        return replace(route, notices=(*route.notices, *self._plan.notices))
+        return replace(route, notices=(*route.notices, *self._plan.corpus.notices))
 
     def outcome(self, logprobs: PerPassage) -> tuple[Figures, JsonObject]:
         """The figures, and the part of a receipt that is this model's."""

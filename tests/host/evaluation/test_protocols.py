@@ -183,3 +183,27 @@ def test_figures_that_cannot_be_had():
     found = statistics.figures([np.array([-800.0], np.float32)], words=0, size=4)
     assert (found.perplexity, found.stderr, found.interval, found.word_perplexity) == (math.inf, None, None, None)
     assert found.byte_perplexity == pytest.approx(math.exp(200))
+
+
+@pytest.mark.parametrize(
+    ("protocol", "join", "expected"),
+    [("gptq", None, "   a long line\n\n\n\n\n\n\n  b"), ("disjoint", "|", "   a long line|  b")],
+)
+def test_a_line_is_streamed_too(tmp_path, monkeypatch, protocol, join, expected):
+    monkeypatch.setattr("jitney.files.PIECE", 2)
+    (path := tmp_path / "text.txt").write_text("   a long line\n   \n\n  b")
+    pieces = list(Corpus(path, protocol, Reading(join)).texts)
+    assert "".join(pieces) == expected and max(map(len, pieces)) == 2
+    assert list(Corpus(path, "documents", Reading()).texts) == ["   a long line", "  b"]
+
+
+def test_a_field_that_the_model_does_not_see_is_not_dropped_in_silence(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"Context": "The", "text": " cat", "prompt": null}\n')
+    with pytest.raises(jitney.JitneyError, match="line 1: the row has a context beside its text"):
+        Corpus(path, "documents", Reading())
+    for corpus in (
+        Corpus(path, "documents", Reading(text_column="text")),
+        Corpus(path, "documents", Reading(), format_1=True),
+    ):
+        assert list(corpus.texts) == [" cat"]
+        assert corpus.notices == ["rows have a field 'context', which the model does not see: only 'text' is scored"]
