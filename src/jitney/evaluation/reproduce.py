@@ -18,6 +18,7 @@ from jitney.evaluation.saved import field, open_result
 from jitney.evaluation.trial import Trial
 from jitney.evaluation.verdict import Reproduction, judge
 from jitney.model.errors import JitneyError
+from jitney.model.files.hub_cache import Origin
 from jitney.model.loading import load
 from jitney.model.model import Model
 from jitney.model.ops.base import Precision
@@ -112,6 +113,14 @@ def _recorded_files(receipt: JsonObject, key: str) -> list[File]:
     return [_still_there(path, "text") for path in (paths if isinstance(paths, list) else [paths])]
 
 
+def _recorded_model(record: JsonObject) -> str:
+    """On another machine, a model from the hub is in that machine's cache, under the same commit."""
+    path = field(record, "model.path", str)
+    if "revision" in record["model"] and not os.path.exists(path):
+        return Origin(*(field(record, f"model.revision.{each.name}", each.type) for each in fields(Origin))).pinned()
+    return _still_there(path, "model").url
+
+
 def _still_there(path: Any, what: str) -> File:
     """A pattern or a URL is looked for when it is read."""
     if not isinstance(path, str) or not (os.path.exists(path) or re.search(r"[*?[]|://", path)):
@@ -125,7 +134,7 @@ def _session(record: JsonObject, model: Given | None, tokenizer: str | Path | No
         return session_for(model, None, asked)
     asked = {name: value for name, value in asked.items() if value is not None}
     if not isinstance(model, Model):
-        name = _still_there(field(record, "model.path", str), "model").url if model is None else os.fspath(model)
+        name = _recorded_model(record) if model is None else os.fspath(model)
         dense = field(record, "model.weights_in_memory", str | None)
         model = load(name, dtype="float32" if dense else None, tokenizer=tokenizer)
         for notice in model.notices:

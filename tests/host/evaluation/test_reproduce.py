@@ -39,6 +39,17 @@ def test_a_result_is_identical_after_its_files_move(tmp_path):
     assert (different.status, "model.weights was" in different.out) == (1, True)
 
 
+def test_a_model_from_the_hub_is_found_in_another_machines_cache(result, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    stated, commit = as_json(result), "a" * 40
+    origin = {"repository": "owner/tiny", "revision": "main", "commit": commit, "file": None}
+    stated["receipt"]["model"] |= {"path": str(tmp_path / "gone"), "revision": origin}
+    with pytest.raises(jitney.JitneyError, match=f"jitney pull owner/tiny@{commit}"):
+        jitney.reproduce(stated)
+    shutil.copytree(LLAMA, tmp_path / "models--owner--tiny" / "snapshots" / commit)
+    assert jitney.reproduce(stated).identical
+
+
 def test_what_differs_is_named(result, tmp_path):
     numbers, text = {"numbers.nll", "numbers.logprobs"}, CORPUS.read_text("utf-8")
     other = jitney.reproduce(result, model=session("qwen2"))
