@@ -55,6 +55,8 @@ class Ops(ABC):
     name: ClassVar[str]
     shape_invariant: ClassVar[bool] = False  # a token's results have the same bits whatever else is in the call
     skips_padding: ClassVar[bool] = False  # padding costs next to no time
+    reads_panels: ClassVar[bool] = True  # matrices serve as they were loaded, so the model's own memory can be shared
+    uses_xla_matmul: ClassVar[bool] = False  # which takes plain arrays, and on a GPU is cuBLAS
     precision: Precision = "exact"
 
     @property

@@ -7,7 +7,7 @@ what lies between them, and so has only activations to move.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -48,12 +48,17 @@ def cache_specs(mesh: Mesh, cache: Any, data: str | None = DATA) -> Any:
 class MeshOps(XlaOps):
     """Runs `local` on each device. Takes the weights that `sharding.distribute` returns."""
 
+    reads_panels: ClassVar[bool] = False
     local: XlaOps = field(kw_only=True)
     mesh: Mesh = field(kw_only=True)
 
     @property
     def shape_invariant(self) -> bool:  # type: ignore[override]
         return self.local.shape_invariant
+
+    @property
+    def uses_xla_matmul(self) -> bool:  # type: ignore[override]
+        return self.local.uses_xla_matmul
 
     @property
     def cache_dtype(self) -> DTypeLike:

@@ -32,7 +32,12 @@ class XlaOps(Ops):
     """`fast` multiplies in bfloat16 on an `accelerator`. A CPU gains nothing from that, so only its KV is 16-bit."""
 
     name: ClassVar[str] = "xla"
+    uses_xla_matmul: ClassVar[bool] = True
     accelerator: bool = False
+
+    @property
+    def reads_panels(self) -> bool:  # type: ignore[override]
+        return not self.accelerator
 
     @property
     def cache_dtype(self) -> DTypeLike:

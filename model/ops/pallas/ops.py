@@ -31,6 +31,7 @@ class PallasOps(XlaOps):
 
     name: ClassVar[str] = "pallas"
     shape_invariant: ClassVar[bool] = True
+    uses_xla_matmul: ClassVar[bool] = False
     accelerator: bool = True
     platform: Literal["gpu", "tpu"] = "gpu"
     interpret: bool = False

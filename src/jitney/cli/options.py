@@ -32,7 +32,8 @@ Device = Annotated[
     typer.Option("--device", help="Where to run. A device that is named never gives way to the CPU."),
 ]
 Backend = Annotated[
-    Literal["auto", "native", "xla"], typer.Option("--backend", help="auto is native on a CPU and xla elsewhere.")
+    Literal["auto", "native", "pallas", "xla"],
+    typer.Option("--backend", help="auto is native on a CPU and xla elsewhere. On a CPU, pallas is only for tests."),
 ]
 Precision = Annotated[
     Literal["exact", "fast"] | None,

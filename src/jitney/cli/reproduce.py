@@ -38,7 +38,7 @@ def reproduce(
         Literal["auto", "cpu", "gpu", "tpu"] | None, typer.Option("--device", help="By default, the receipt's.")
     ] = None,
     backend: Annotated[
-        Literal["auto", "native", "xla"] | None, typer.Option("--backend", help="By default, the receipt's.")
+        Literal["auto", "native", "pallas", "xla"] | None, typer.Option("--backend", help="By default, the receipt's.")
     ] = None,
     precision: Annotated[
         Literal["exact", "fast"] | None, typer.Option("--precision", help="By default, the receipt's.")

@@ -1,5 +1,7 @@
 """Shapes are rounded up, so that few programs serve every size."""
 
+CPU_CHUNK, ACCELERATOR_CHUNK = 128, 512  # the tokens in a forward of prefill
+
 
 def bucket(size: int, least: int = 1) -> int:
     """The next power of two."""

@@ -15,7 +15,7 @@ import jax
 from jitney import witness
 from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device import guard
-from jitney.engine.device.placement import NO_KERNELS, Placement, place
+from jitney.engine.device.placement import NO_KERNELS, Placement, fallback_backend, place
 from jitney.engine.device.runner import Runner
 from jitney.engine.results import Route
 from jitney.engine.trace import Trace
@@ -39,7 +39,7 @@ class Engine:
     def __init__(
         self, model: Model, context: int, placement: Placement, backend: str, may_fall_back: bool, trace: Trace | None
     ) -> None:
-        """`backend` is the one that the user asked for, which a fallback keeps to."""
+        """`backend` is the one that the user asked for, which a fallback keeps to if it can."""
         self.id = next(_ids)
         self.model, self.context, self.placement, self.trace = model, context, placement, trace
         self.network = model.network(context)
@@ -132,6 +132,7 @@ class Engine:
                 if self.placement.is_host or not self._may_fall_back:
                     raise ComputeError(reason) from error
             self._drop_runners()
+            self._backend = fallback_backend(self._backend)
             self.placement = place("cpu", self._backend, self.placement.threads)
             self.notify(f"{reason}; the session has moved to the CPU")
             self._note_missing_kernels()

@@ -63,10 +63,6 @@ class MeshPlacement(Placement):
             donate_argnums=[index for index, given in enumerate(donated) if given],
         ).lower(*arguments)
 
-    @property
-    def _reads_panels(self) -> bool:
-        return False
-
     def _send(self, arrays: Any) -> Any:
         return send(arrays, self.mesh, PartitionSpec())
 

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import jax
 import numpy as np
 
+from jitney.engine.buckets import ACCELERATOR_CHUNK, CPU_CHUNK
 from jitney.engine.device.transfer import layouts_of, transfer
 from jitney.model.errors import JitneyError
 from jitney.model.network import Weights
@@ -60,7 +61,7 @@ class Placement:
     @property
     def pass_tokens(self) -> int:
         """How many tokens a forward needs to be bound by arithmetic rather than by reading the weights."""
-        return self.replicas * (128 if self.device.platform == "cpu" else 512)
+        return self.replicas * (CPU_CHUNK if self.device.platform == "cpu" else ACCELERATOR_CHUNK)
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -79,12 +80,13 @@ class Placement:
 
     def put(self, weights: Weights) -> Weights:
         """The weights on the device, each matrix in the layout of its back end."""
+        ops = self.ops("exact")
 
         def one(path: tuple[Any, ...], leaf: Any) -> Any:
             if path[-1].key != "kernel":
                 return self._send(leaf)
             if not isinstance(leaf, Packed):
-                if self._reads_panels and self.backend == "xla":
+                if ops.reads_panels and ops.uses_xla_matmul:
                     return self._send(leaf)
                 leaf = pack_array(np.asarray(leaf) if path[0].key == "blocks" else np.asarray(leaf)[None])
             return self.put_matrix(leaf, path[-2].key)
@@ -93,21 +95,17 @@ class Placement:
         return jax.block_until_ready(placed)
 
     def put_matrix(self, weight: Packed, module: str) -> Any:
-        if self._reads_panels:
+        ops = self.ops("exact")
+        if ops.reads_panels:
             return self._send(pack(weight.tensors) if isinstance(weight, Unread) else weight)
         # cuBLAS multiplies by these, and cannot read them from a stack.
         floats = len(weight.shape) == 2 and not any(layout.planes for layout in layouts_of(weight))
         large = len(weight.places) > 1 and math.prod(weight.shape) >= LEAST_APART
-        apart = floats and large and (self.device.platform, self.backend) == ("gpu", "xla")
-        return transfer(weight, self.ops("exact"), partial(self._send_matrix, module=module), apart)
+        apart = floats and large and self.device.platform == "gpu" and ops.uses_xla_matmul
+        return transfer(weight, ops, partial(self._send_matrix, module=module), apart)
 
     def read(self, results: Any) -> Any:
         return jax.tree.map(np.asarray, results)
-
-    @property
-    def _reads_panels(self) -> bool:
-        """Whether the matrices serve as they were loaded, so that the device can share the model's own memory."""
-        return self.device.platform == "cpu" and self.backend != "pallas"
 
     def _send(self, arrays: Any) -> Any:
         return jax.device_put(arrays, self.device)
@@ -140,6 +138,11 @@ def place(device: Any, backend: str, threads: int | None) -> Placement:
     if backend == "pallas":
         pallas_ops("exact", found)  # refuses a GPU that its kernels are not written for
     return Placement(found, backend, threads or default_threads())
+
+
+def fallback_backend(asked: str) -> str:
+    """A CPU only interprets the pallas kernels, which would take hours."""
+    return "auto" if asked == "pallas" else asked
 
 
 def check_precision(precision: str | None) -> None:
