@@ -1,4 +1,4 @@
-"""The memory that a model needs, found without reading its weights, or with nothing but its `config.json`."""
+"""The memory that a model's weights need, found without reading them, or with nothing but its `config.json`."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,6 @@ from jitney.model.files.quantized import assemble
 from jitney.model.files.tensor_types import FP8, INT4, TensorType, row_bytes
 from jitney.model.metadata import Metadata
 from jitney.model.plan import configured, plan_of
-from jitney.model.state import PAGE, pages_for
 from jitney.model.weights.layouts import LAYOUTS
 
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -28,15 +27,6 @@ class Footprint:
     config: Config
     parameters: int  # of the text model
     weight_bytes: int
-
-    def state_bytes(self, tokens: int, value_bytes: int) -> int:
-        """For one sequence of `tokens`, with keys and values of `value_bytes` each."""
-        spec = self.config.state_spec
-        total = sum(4 * layers * math.prod(shape) for _, layers, shape in spec.recurrent)
-        for pool in spec.pools:
-            positions = PAGE * pages_for(min(tokens, pool.window + PAGE if pool.window else tokens))
-            total += positions * pool.layers * pool.kv_heads * (pool.key_size + pool.value_size) * value_bytes
-        return total
 
 
 def open_without_reading(path: Path) -> Checkpoint:

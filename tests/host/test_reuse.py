@@ -1,6 +1,8 @@
 """Prefix reuse and checkpoints: every result equals a cold session's."""
 
+import json
 import random
+import shutil
 from dataclasses import replace
 
 import jax
@@ -9,10 +11,12 @@ import pytest
 from scipy import special
 
 import jitney
-from jitney.engine.cache.footprint import cache_bytes
+from jitney.engine.cache.footprint import session_bytes
 from jitney.engine.cache.pages import NO_PAGE, Pages
 from jitney.engine.device.runner import Runner
+from support import cli
 from support.backends import needs_native
+from support.data import tiny_folder
 from support.sessions import cache_of, ids, session_of, tiny
 from support.speculation import blurred
 
@@ -102,7 +106,7 @@ def test_sliding_layers_hold_only_their_windows_and_keep_their_bits():
     )
     cache, spec, tokens = cache_of(session), session.model.network().state_spec, prompt + turn.tokens
     assert (cache.pages.capacity, cache.window_pages.capacity) == (64, 32) and max(held) <= 20
-    assert sum(array.nbytes for array in jax.tree.leaves(cache.arrays)) < cache_bytes(spec, 1024) + 1
+    assert sum(array.nbytes for array in jax.tree.leaves(cache.arrays)) == session_bytes(spec, 1020, 4)
     logits = session.forward(tokens).logits
     assert turn.token_logprobs == pytest.approx(
         special.log_softmax(logits, -1)[range(899, 1019), turn.tokens], abs=1e-5
@@ -112,6 +116,26 @@ def test_sliding_layers_hold_only_their_windows_and_keep_their_bits():
     np.testing.assert_array_equal(scored, logits[:-1])
     assert sliding_session().score(tokens).token_logprobs[-120:].tolist() == turn.token_logprobs
     assert checked(session, prompt[:-20]).reused == 879  # from the window at the prompt's end, which had stayed
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("qwen35", {}),
+        pytest.param("gemma3", {"max_position_embeddings": 2500, "sliding_window": 300}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_inspect_reports_what_a_session_allocates(architecture, changes, tmp_path):
+    folder = shutil.copytree(tiny_folder(architecture) / "hf", tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    session = jitney.Session(jitney.load(folder), precision="exact")
+    whole, allocated = ids(session.context - 4), []
+    for length in (len(whole) // 3, 2 * len(whole) // 3, len(whole)):
+        session.generate(whole[:length], max_tokens=4, ignore_eos=True)
+        cache = cache_of(session)
+        arrays = cache.arrays, [sequence.checkpoints for sequence in cache._closed]
+        allocated.append(sum(array.nbytes for array in jax.tree.leaves(arrays)))
+    assert max(allocated) == cli.jitney("inspect", folder, "--json").json["memory"]["cache_exact"]
 
 
 def test_a_prefix_whose_window_has_gone_is_computed_once_more_and_then_stays():

@@ -46,12 +46,13 @@ def is_text(name):
 
 
 def test_inspect_gives_the_memory_of_published_checkpoints():
-    # The weights' files have 13.76 GB. Half of the 24 layers keep only a window of 128 positions and one page.
+    # The weights' files have 13.76 GB. Half of the 24 layers see only 128 positions. They keep three such windows, each
+    # with 64 positions before it and a page of slack, and a chunk of 128: 752 positions, in a pool of 1,024.
     memory = inspected(shared_file("configs/gpt-oss-20b/config.json"), "--context", 4096)["memory"]
     assert memory["weights"] == pytest.approx(13.76e9, rel=0.01)
-    assert (memory["cache_fast"], memory["cache_exact"]) == (12 * (4096 + 144) * 1024 * 2, 12 * (4096 + 144) * 1024 * 4)
-    # Latent attention keeps 512 + 64 values for each position and layer.
-    assert inspected(shared_file("configs/DeepSeek-V3"))["memory"]["cache_fast"] == 163840 * 61 * 576 * 2
+    assert memory["cache_exact"] == 2 * memory["cache_fast"] == 12 * (4096 + 1024) * 1024 * 4
+    # Latent attention keeps 512 + 64 values for each position and layer. 163,840 positions take a pool of 2**18.
+    assert inspected(shared_file("configs/DeepSeek-V3"))["memory"]["cache_fast"] == 2**18 * 61 * 576 * 2
 
 
 def test_inspect_needs_no_weights_to_tell_what_loading_would(tmp_path):

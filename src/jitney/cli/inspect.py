@@ -82,10 +82,12 @@ def _describe(path: Path, tokenizer: str | None, context: int | None) -> dict[st
 
 
 def _memory(needs: "Footprint", context: int | None) -> dict[str, int]:
+    from jitney.engine.cache.footprint import session_bytes
+
     most = needs.config.context_length
     if context is not None and context > most:
         raise JitneyError(f"--context is {context:,}, but the model's context is {most:,}")
-    fast, exact = (needs.state_bytes(context or most, size) for size in (2, 4))
+    fast, exact = (session_bytes(needs.config.state_spec, context or most, size) for size in (2, 4))
     return {"weights": needs.weight_bytes, "context": context or most, "cache_fast": fast, "cache_exact": exact}
 
 
@@ -125,8 +127,8 @@ def _print(found: dict[str, Any]) -> None:
         output.write(f"\nchat template:\n{template}\n" if template else "\nno chat template\n")
     if memory := found["memory"]:
         weights, fast, exact = (f"{memory[key] / 1e9:,.3f} GB" for key in ("weights", "cache_fast", "cache_exact"))
-        output.write(f"\nThe weights take about {weights}. The cache of one sequence of {memory['context']:,} tokens ")
-        output.write(f"takes {fast} in fast precision and {exact} in exact.\n")
+        output.write(f"\nThe weights take about {weights}. For one sequence of {memory['context']:,} tokens, a ")
+        output.write(f"session's cache takes up to {fast} in fast precision and {exact} in exact.\n")
     if found["loads"]:
         alone = ", as far as its configuration shows" if found["from_configuration_alone"] else ""
         output.write(f"\nJitney can run this model{alone}.\n")

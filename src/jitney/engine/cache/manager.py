@@ -280,7 +280,7 @@ class CacheManager:
         while closed and any(count > pages.free(replica) for pages, count in needs().items()):
             self._evict(closed.pop(0))
         wanted = {pages: pages.capacity - pages.free(replica) + count for pages, count in needs().items()}
-        sizes = {pages: max(pages.capacity, bucket(count, LEAST_PAGES)) for pages, count in wanted.items()}
+        sizes = {pages: max(pages.capacity, pool_size(count)) for pages, count in wanted.items()}
         slots = max(self._slots, bucket(slots)) if self._spec.recurrent else 0
         if slots == self._slots and all(size == pages.capacity for pages, size in sizes.items()):
             return
@@ -299,6 +299,10 @@ class CacheManager:
         self._closed.remove(sequence)
         for pages, table in sequence.tables.items():
             pages.release(table)
+
+
+def pool_size(pages: int) -> int:
+    return bucket(pages, LEAST_PAGES)
 
 
 def _shares_last_page(pages: Pages, table: Entries, length: int) -> bool:

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 
 from jitney.engine.buckets import bucket
-from jitney.engine.cache.footprint import cache_bytes
-from jitney.engine.cache.manager import CHECKPOINTS
+from jitney.engine.cache.footprint import sequence_bytes
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import MeshPlacement
 from jitney.model.state import PAGE
@@ -70,7 +69,7 @@ class BatchLayout:
 def token_budget(engine: Engine) -> int:
     """The most tokens in one forward: as many as fit beside the weights, with their cache and their activations."""
     placement, spare = engine.placement, _spare_bytes(engine)
-    cached = spare * CACHE_SHARE * PAGE / max(1, cache_bytes(engine.network.state_spec, PAGE, slots=0))
+    cached = spare * CACHE_SHARE * PAGE / max(1, sequence_bytes(engine.network.state_spec, PAGE, recurrent=False))
     computed = spare * ACTIVATION_SHARE / (4 * ACTIVATION_WIDTHS * engine.model.config.width)
     passes = _power_of_two_below(min(cached, computed) * placement.replicas / placement.pass_tokens)
     return placement.pass_tokens * min(passes, CPU_PASSES if _on_cpu(engine) else ACCELERATOR_PASSES)
@@ -78,7 +77,7 @@ def token_budget(engine: Engine) -> int:
 
 def fitting_rows(engine: Engine, length: int) -> int:
     """How many sequences of `length` tokens fit side by side."""
-    each = cache_bytes(engine.network.state_spec, length + 1, slots=1 + CHECKPOINTS)
+    each = sequence_bytes(engine.network.state_spec, length + 1)
     fitting = _power_of_two_below(_spare_bytes(engine) * CACHE_SHARE / each)
     return engine.placement.replicas * min(fitting, CPU_SEQUENCES if _on_cpu(engine) else ACCELERATOR_SEQUENCES)
 
