@@ -51,7 +51,7 @@ def test_a_prompt_without_room_is_refused_with_both_numbers(prompt, count):
         (PROMPT, {"temperature": -1}, "temperature is -1"),
         (PROMPT, {"temperature": float("nan")}, "temperature is nan"),
         (PROMPT, {"top_p": 1.5}, "top_p is 1.5"),
-        (PROMPT, {"max_tokens": -1}, "max_tokens is -1"),
+        (PROMPT, {"max_tokens": -2}, "max_tokens is -2"),
         (PROMPT, {"seed": 2**64}, "seed is"),
         (PROMPT, {"stop": [""]}, "stop string"),
         (PROMPT, {"stop_tokens": [384]}, "token id is 384"),

@@ -1,5 +1,6 @@
 """Structured output. Loops with callbacks miss the persistent cache, so most tests share one batch of four rows."""
 
+import itertools
 import json
 import re
 
@@ -140,6 +141,12 @@ def test_a_row_with_no_token_left_fails_alone():
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "cannot be enforced.*minimum"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "cannot be enforced.*absent"),
         ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "cannot be enforced.*uniqueItems"),
+        ({"json_schema": {"items": {"minProperties": 2}}}, "cannot be enforced.*minProperties"),
+        ({"json_schema": record(id={"enum": [2**53 + 1]})}, "cannot be enforced.*9007199254740993"),
+        ({"json_schema": {"type": "integer", "minimum": 2**63}}, "cannot be enforced.*minimum"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "cannot be enforced.*use anyOf"),
+        ({"json_schema": {"$ref": "#"}}, "cannot be enforced: no token"),
+        ({"json_schema": False}, "cannot be enforced: Unsatisfiable"),
         ({"json_schema": '{"type": "object"}'}, "must be a dict, not str"),
         ({"json_schema": {"enum": [{1}]}}, "is not JSON"),
         ({"regex": "(a"}, "(?s)cannot be enforced.*unclosed group"),
@@ -163,6 +170,51 @@ def matcher_of(tokenizer, **constraint):
 
 def place(tokens):
     return len(tokens), ([0] * RECENT + tokens)[-RECENT:]
+
+
+def accepts(schema, text):
+    tokenizer = tiny().tokenizer
+    matcher, tokens = matcher_of(tokenizer, json_schema=schema), []
+    while tokenizer.decode(tokens) != text or not tokens:
+        rest = text.removeprefix(tokenizer.decode(tokens)).encode()
+        bits = np.unpackbits(matcher.allowed(*place(tokens)).view(np.uint8), bitorder="little")
+        fitting = [token for token in np.flatnonzero(bits).tolist() if rest.startswith(tokenizer.token_bytes(token))]
+        if not fitting:
+            return False
+        tokens.append(fitting[0])
+    mask = matcher.allowed(*place(tokens))
+    return any(mask[token // 32] >> token % 32 & 1 for token in tokenizer.stop_ids)
+
+
+@pytest.mark.parametrize("kind", [pytest.param("integer", marks=pytest.mark.exhaustive), "number"])
+@pytest.mark.parametrize(("low", "high"), [("minimum", "exclusiveMaximum"), ("exclusiveMinimum", "maximum")])
+def test_a_number_is_allowed_just_if_it_is_within_its_bounds(kind, low, high):
+    bounds = [-12, -1.5, -1, -0.25, 0, 0.5, 1, 1.25, 10]
+    numbers = [*bounds, -13, -11.9, -1.75, -1.1, -0.9, 0.001, 0.9, 1.1, 9.9, 10.5]
+    for least, most in itertools.combinations(bounds, 2):
+        schema = {"type": kind, low: least, high: most}
+        valid = list(filter(jsonschema.Draft202012Validator(schema).is_valid, numbers))
+        if valid:
+            assert [number for number in numbers if accepts(schema, str(number))] == valid, schema
+            assert 0 in valid or not any(accepts(schema, zero) for zero in ("-0", "0.0", "-0.0")), schema
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (True, [[1], "a"], []),
+        ({"type": "array", "uniqueItems": False}, [[1, 1]], [1]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [-(10**18), 10**18], [2**63]),
+        (record(minProperties={"const": {"minProperties": 5}}), [{"minProperties": {"minProperties": 5}}], [{}]),
+        (
+            {"type": "string", "format": "date"},
+            ["2024-02-29", "2000-02-29", "2023-02-28", "2023-12-29", "2023-03-29", "0001-02-19"],
+            ["2023-02-29", "1900-02-29", "2024-02-30", "0000-01-01"],
+        ),
+    ],
+)
+def test_corners_of_schemas(schema, valid, invalid):
+    assert [value for value in valid + invalid if accepts(schema, json.dumps(value))] == valid
 
 
 @pytest.mark.parametrize("text", ["ab cd", " leading", "\n\nlines", "é😀 \ufb01", "</s>"])

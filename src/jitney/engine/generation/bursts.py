@@ -62,7 +62,8 @@ class Bursts:
         for job in running:
             if job.processor_states is None:
                 job.processor_states = starting_states(self._processors, job.prompt.tokens)
-        return rows_of(list(running), self.rows, runner.cache.width(list(running.values())) * PAGE + 1)
+        capacity = runner.cache.width(list(running.values())) * PAGE + 1
+        return rows_of(list(running), self.rows, capacity, runner.placement.is_host)
 
     def steps(self, runner: Runner, loop: Any, running: Running) -> np.int32:
         # A turn's first token comes by itself, as soon as it can.

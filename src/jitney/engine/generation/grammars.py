@@ -1,10 +1,10 @@
 """Structured output: llguidance turns a JSON Schema, a regular expression or a grammar into masks over the tokens."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 from weakref import WeakValueDictionary
 
 import llguidance
@@ -14,18 +14,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from jitney.decode.constraints import RECENT, Constraints, Queries
 from jitney.engine.cache.manager import common_prefix
+from jitney.engine.generation.schemas import enforceable
 from jitney.model.errors import JitneyError
 from jitney.model.text.tokenizer import Tokenizer
 
-# As `json.dumps` writes. Where whitespace is free, small models fill their budget with it, and no key is ever forced.
-JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-
 Constraint = tuple[str, str]  # its kind and its text, as `Settings.constraint` has them
 Mask = UInt32[np.ndarray, "words"]
+_DEAD_END = "no token of this model can continue it"
 
 # Sessions share compiled loops, so a loop names a matcher by a number.
 _handles = itertools.count(1)
@@ -78,7 +73,7 @@ class Matcher:
         self._tokens += more[:taken]
         mask = np.frombuffer(parser.compute_bitmask(), np.uint32) if taken == len(more) else None
         if parser.is_error() or (parser.is_stopped() and not parser.is_accepting()):
-            self.error = _reason(parser.get_error()) or "no token of this model can continue it"
+            self.error = _reason(parser.get_error()) or _DEAD_END
             return None
         return mask
 
@@ -92,9 +87,9 @@ def matcher_for(
     return Matcher(_compiled(*constraint, tokenizer, vocabulary), prompt_length, stop_ids)
 
 
-def constraints_of(matchers: Sequence[Matcher | None]) -> Constraints | None:
+def constraints_of(matchers: Sequence[Matcher | None], on_host: bool) -> Constraints | None:
     handles = np.array([matcher.handle if matcher else 0 for matcher in matchers], np.int32)
-    return Constraints(handles, _allowed, _forced) if handles.any() else None  # type: ignore[arg-type]
+    return Constraints(handles, _allowed, _forced, on_host) if handles.any() else None  # type: ignore[arg-type]
 
 
 def _allowed(queries: Queries, words: int) -> UInt32[np.ndarray, "N words"]:
@@ -118,17 +113,18 @@ def _forced(queries: Queries, width: int) -> Int[np.ndarray, "N K"]:
 @lru_cache(maxsize=64)
 def _compiled(kind: str, text: str, tokenizer: Tokenizer, vocabulary: int) -> LLMatcher:
     """A parser at the start of the grammar, for turns to copy."""
+    if kind == "json_schema":
+        text = json.dumps(enforceable(json.loads(text)))
     try:
-        if kind == "json_schema":
-            grammar = LLMatcher.grammar_from_json_schema(text, defaults=JSON_STYLE)
-        else:
-            grammar = llguidance.grammar_from("regex" if kind == "regex" else "grammar", text)
+        grammar = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
     except ValueError as error:
         raise JitneyError(f"the {kind} cannot be enforced: {error}") from None
     limits = LLParserLimits(verbose_errors=False)
     parser = LLMatcher(_vocabulary(tokenizer, vocabulary), grammar, log_level=0, limits=limits)
     # A warning says that part of a schema would be passed over.
-    if problem := parser.get_error() or "; ".join(parser.get_grammar_warnings()):
+    warnings = "; ".join(parser.get_grammar_warnings())
+    parser.compute_bitmask()  # fails if no text at all fits
+    if problem := parser.get_error() or warnings:
         raise JitneyError(f"the {kind} cannot be enforced: {_reason(problem)}")
     return parser
 
@@ -166,4 +162,8 @@ class _Spelling:
 
 def _reason(error: str) -> str:
     """llguidance's message, without its listing of the grammar that it made."""
-    return re.split(r"\n *\d+ \|", error, maxsplit=1)[0].strip()[:1000]
+    if error.startswith("NoExtension"):
+        return _DEAD_END
+    if error.startswith("oneOf"):  # its own advice is an option that would let invalid answers through
+        return "the branches of a oneOf may overlap; use anyOf"
+    return re.split(r"\n *\d+ \||\n<non-verbose/>", error, maxsplit=1)[0].strip()[:1000]

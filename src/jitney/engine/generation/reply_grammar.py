@@ -7,7 +7,8 @@ from typing import Any
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
-from jitney.engine.generation.grammars import JSON_STYLE, Constraint
+from jitney.engine.generation.grammars import Constraint
+from jitney.engine.generation.schemas import enforceable
 from jitney.model.errors import JitneyError
 from jitney.model.text.reply_format import HARMONY, ReplyFormat
 from jitney.model.text.tokenizer import Tokenizer
@@ -101,8 +102,7 @@ class _Lark:
         return self._through(closing)
 
     def _json(self, schema: Any) -> str:
-        schema = {"x-guidance": JSON_STYLE, **schema} if isinstance(schema, dict) else schema
-        return self._rule(f"%json {json.dumps(schema)}")
+        return self._rule(f"%json {json.dumps(enforceable(schema))}")
 
     def _through(self, marker: str) -> str:
         """Any text up to and including the first `marker`."""

@@ -19,7 +19,7 @@ LEAST_STOPS, LEAST_BIASES = 16, 512  # room that every row has, so that the usua
 _BEYOND = 2**30  # more than any length or id
 
 
-def rows_of(jobs: Sequence[Job], rows: int, capacity: int) -> Rows:
+def rows_of(jobs: Sequence[Job], rows: int, capacity: int, on_host: bool = False) -> Rows:
     """The jobs as the first rows of a batch. The others copy the first job's settings, and are done from the start.
 
     NumPy's arrays stand in for JAX's, and reach the device with the call.
@@ -32,10 +32,10 @@ def rows_of(jobs: Sequence[Job], rows: int, capacity: int) -> Rows:
     for row, history in enumerate(histories):
         tokens[row, : len(history)] = history
     done: Any = np.arange(rows) >= len(jobs)
-    return Rows(tokens, lengths, limits, stop_ids, done, _sampling(padded, lengths))
+    return Rows(tokens, lengths, limits, stop_ids, done, _sampling(padded, lengths, on_host))
 
 
-def _sampling(jobs: Sequence[Job], lengths: Any) -> Sampling:
+def _sampling(jobs: Sequence[Job], lengths: Any, on_host: bool) -> Sampling:
     def setting(name: str, dtype: type = np.float32) -> Any:
         return np.array([getattr(job.settings, name) for job in jobs], dtype)
 
@@ -54,7 +54,7 @@ def _sampling(jobs: Sequence[Job], lengths: Any) -> Sampling:
             _table([list(bias.values()) for bias in biases], len(jobs), LEAST_BIASES, 0, np.float32),
         ),
         Penalties(setting("presence_penalty"), setting("frequency_penalty"), prompt_lengths),
-        constraints_of([job.matcher for job in jobs]),
+        constraints_of([job.matcher for job in jobs], on_host),
         ProcessorStates(_stacked([job.processor_states for job in jobs]), lengths)
         if jobs[0].processor_states
         else None,
