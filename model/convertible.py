@@ -6,7 +6,7 @@ from jitney.model.conventions import source_of
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint
 from jitney.model.metadata import Metadata
-from jitney.model.plan import Plan, plan_of
+from jitney.model.plan import LoadPlan, plan_of
 
 _YARN_DEFAULTS = {"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1}
 
@@ -21,7 +21,7 @@ def convertible(checkpoint: Checkpoint) -> tuple[str, ...]:
     return (*plan.notices, differs) if differs else plan.notices
 
 
-def _lost_on_llama_cpp(checkpoint: Checkpoint, plan: Plan) -> list[str]:
+def _lost_on_llama_cpp(checkpoint: Checkpoint, plan: LoadPlan) -> list[str]:
     config, prefix = plan.config, f"{plan.config.architecture}."
     file = Metadata(checkpoint.metadata, "", prefix)
     used = [key for key in file.unread() if key.startswith((OWN, "rope.scaling.yarn_"))]

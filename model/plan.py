@@ -10,7 +10,7 @@ from jitney.model.files.checkpoint import Checkpoint, Tensor
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     """A checkpoint whose settings, names and shapes have been checked."""
 
     config: Config
@@ -19,9 +19,9 @@ class Plan:
     notices: tuple[str, ...]
 
 
-def plan_of(checkpoint: Checkpoint) -> Plan:
+def plan_of(checkpoint: Checkpoint) -> LoadPlan:
     config, tensors, notices = configured(checkpoint)
-    return Plan(config, tree.match(config, tensors, source_of(checkpoint)), tensors, notices)
+    return LoadPlan(config, tree.match(config, tensors, source_of(checkpoint)), tensors, notices)
 
 
 def configured(checkpoint: Checkpoint) -> tuple[Config, dict[str, Tensor], tuple[str, ...]]:

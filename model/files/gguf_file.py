@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType
 
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint, Tensor
-from jitney.model.files.gguf_header import Entry, read_header
+from jitney.model.files.gguf_header import TensorInfo, read_header
 from jitney.model.files.shards import shard_names
 from jitney.model.files.source import Region, Source, check_regions
 from jitney.model.files.tensor_types import FLOAT_TYPES, SUPPORTED_TYPES, stored_dtype
@@ -85,7 +85,7 @@ def _open_one(path: Path) -> Checkpoint:
     return Checkpoint(header.metadata, tensors, (path,))
 
 
-def _type(source: Source, entry: Entry) -> GGMLQuantizationType:
+def _type(source: Source, entry: TensorInfo) -> GGMLQuantizationType:
     if entry.type in SUPPORTED_TYPES:
         return GGMLQuantizationType(entry.type)
     name = next((kind.name for kind in GGMLQuantizationType if kind == entry.type), f"{entry.type} (unknown)")
@@ -95,7 +95,7 @@ def _type(source: Source, entry: Entry) -> GGMLQuantizationType:
     )
 
 
-def _region(source: Source, entry: Entry, kind: GGMLQuantizationType, start: int) -> Region:
+def _region(source: Source, entry: TensorInfo, kind: GGMLQuantizationType, start: int) -> Region:
     values, size = gguf.GGML_QUANT_SIZES[kind]
     if 0 in entry.shape or entry.shape[-1] % values:
         raise source.damaged(f"tensor {entry.name!r} has shape {entry.shape}, which no {kind.name} tensor can have")

@@ -34,7 +34,7 @@ _FORMATS: dict[int, str] = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     """A line of the tensor table, as the file states it."""
 
     name: str
@@ -46,7 +46,7 @@ class Entry:
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    entries: list[Entry]
+    entries: list[TensorInfo]
     size: int
 
 
@@ -90,12 +90,12 @@ class _Parser:
         if version not in (2, 3):
             raise JitneyError(f"{path} has GGUF version {version}; versions 2 and 3 are supported")
 
-    def entry(self) -> Entry:
+    def entry(self) -> TensorInfo:
         name, axes = self.name(), self.number("<I")
         if not 1 <= axes <= MAX_AXES:
             raise self.source.damaged(f"tensor {name[:80]!r} has {axes} axes")
         shape = [self.number("<Q") for _ in range(axes)]
-        return Entry(name, tuple(reversed(shape)), self.number("<I"), self.number("<Q"))
+        return TensorInfo(name, tuple(reversed(shape)), self.number("<I"), self.number("<Q"))
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _FORMATS:
