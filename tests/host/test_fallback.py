@@ -45,6 +45,19 @@ def fail(monkeypatch, program, call, error):
     monkeypatch.setattr(Runner, "run", failing)
 
 
+def test_a_failed_pallas_device_does_not_give_way_to_the_interpreter(monkeypatch, undisturbed):
+    put = Placement.put
+
+    def failing(self, weights):
+        if not self.is_host:
+            raise MemoryError
+        return put(self, weights)
+
+    monkeypatch.setattr(Placement, "put", failing)
+    turn = session_of(backend="pallas").generate(PROMPT, **SETTINGS)
+    assert (turn.tokens, turn.route.backend) == (undisturbed.tokens, undisturbed.route.backend)
+
+
 def test_a_healthy_accelerator_serves_and_is_judged_once(monkeypatch, undisturbed):
     judge, probes = guard.judge, []
     monkeypatch.setattr(guard, "judge", lambda *arguments: (probes.append(arguments[2]), judge(*arguments)))
