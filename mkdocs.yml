@@ -41,6 +41,7 @@ nav:
       - hub.md
       - tokenizers.md
   - Generating:
+      - structured-output.md
       - speculation.md
       - server.md
       - embedded.md
