@@ -27,7 +27,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.loading import load
 from jitney.model.model import Model
 from jitney.model.text.chat import checked_arguments
-from jitney.scoring.rows import pair_span, prefix_token, rolling_windows, truncated
+from jitney.scoring.rows import PairEncoder, prefix_token, rolling_windows, truncated
 from jitney.session import MOST_ROWS, Session
 
 _HARMLESS = ("trust_remote_code", "use_fast_tokenizer", "logits_cache")
@@ -87,8 +87,12 @@ class JitneyLM(LM):
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         context = self.session.context
-        pairs = (request.args for request in requests)
-        spans = [pair_span(self.tokenizer, before, after, self._prefix, parse_special=True) for before, after in pairs]
+        encoder = PairEncoder(self.tokenizer, self._prefix, parse_special=True)
+        pairs = [encoder.encode(*request.args) for request in requests]
+        spans = [pair.span for pair in pairs]
+        if lossy := sum(pair.is_lossy for pair in pairs):
+            message = "%d of %d continuations start inside a token, which is left out of their score, as in lm-eval"
+            _log.warning(message, lossy, len(pairs))
         if any(span.first >= len(span.tokens) for span in spans):
             raise JitneyError("a continuation has no token to score, and would count as certain: is a choice empty?")
         if (longest := max((len(span.tokens) - span.first for span in spans), default=0)) > context:

@@ -101,10 +101,11 @@ def _of_comparison(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObje
 
 
 def _of_job(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObject]:
-    tokens = result["tokens"]
+    tokens, prefix = result["tokens"], receipt["settings"]["prefix_token"]
     yield {
         "model": _model(receipt["model"]),
         "input": _file_names(receipt["input"]),
+        "prefix token": "none" if prefix is None else str(prefix),
         **{name: result[name] for name in ("rows", "errors", "truncated", "tokens")},
         "logprob": result["logprob"] if tokens else None,
         "perplexity": math.exp(-result["logprob"] / tokens) if tokens else None,
@@ -121,6 +122,7 @@ def _of_eval(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObject]:
                     "model": _model(receipt["model"]),
                     "task": task,
                     "shots": result.get("n-shot", {}).get(task),
+                    "samples": _samples(result.get("n-samples", {}).get(task)),
                     "metric": metric if filter_ == "none" else key,
                     "value": float(value),
                     "stderr": error if isinstance(error, int | float) else None,
@@ -128,6 +130,13 @@ def _of_eval(result: JsonObject, receipt: JsonObject) -> Iterator[JsonObject]:
 
 
 _ROWS = {"perplexity": _of_perplexity, "compare": _of_comparison, "score": _of_job, "eval": _of_eval}
+
+
+def _samples(counts: JsonObject | None) -> str:
+    """A run with --limit must not pass for one of the whole task. A group has no counts."""
+    if not counts:
+        return "-"
+    return f"{counts['effective']:,}" + f" of {counts['original']:,}" * (counts["effective"] != counts["original"])
 
 
 def _pair(bounds: Sequence[float] | None) -> tuple[float | None, float | None]:
@@ -141,7 +150,7 @@ def _file_names(record: JsonObject) -> str:
 
 
 def _warn(saved: Sequence[Saved]) -> None:
-    if saved[0].kind not in ("perplexity", "compare"):
+    if saved[0].kind == "eval":
         return
     for each in saved:
         if each.has_narrow_intervals:

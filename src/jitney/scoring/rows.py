@@ -24,13 +24,6 @@ def text_span(tokenizer: Tokenizer, text: str, prefix: int | None, *, parse_spec
     return after_prefix(tokenizer, tokenizer.encode(text, bos=False, parse_special=parse_special), prefix)
 
 
-def pair_span(
-    tokenizer: Tokenizer, context: str, continuation: str, prefix: int | None, *, parse_special: bool = False
-) -> Span:
-    """The context's trailing whitespace moves to the continuation, whose ids are those that it adds."""
-    return PairEncoder(tokenizer, prefix, parse_special).encode(context, continuation).span
-
-
 def truncated(span: Span, context: int) -> Span:
     """Drops the start of the span's context, and only if that is not enough, the end of what is scored.
 
@@ -62,11 +55,15 @@ class EncodedPair:
     offsets: Offsets  # of the scored tokens, in context + continuation
     text: str | None  # that those spell, unless the first token of it is not scored
     dropped: int = 0  # tokens before the span
+    is_lossy: bool = False  # a token across the join is not scored, so the ids do not spell the text
 
 
 @dataclass(frozen=True)
 class PairEncoder:
-    """Encodes a continuation after its context. The defaults are the harness's."""
+    """Encodes a continuation after its context. The defaults are the harness's.
+
+    The context's trailing whitespace moves to the continuation, whose ids are those that it adds.
+    """
 
     tokenizer: Tokenizer
     prefix: int | None
@@ -91,10 +88,10 @@ class PairEncoder:
         is_clean = [token for token, _ in islice(together, len(before))] == before
         ids, offsets = self._taken(together)
         if not ids or (self.keeps_join and not is_clean):
-            ids, offsets = self._apart(text, len(kept))
+            (ids, offsets), is_clean = self._apart(text, len(kept)), True
         if self.prefix_contexts and not dropped:
             before = after_prefix(self.tokenizer, before, self.prefix).tokens
-        return EncodedPair(Span(before + ids, len(before)), offsets, text[len(kept) :], dropped)
+        return EncodedPair(Span(before + ids, len(before)), offsets, text[len(kept) :], dropped, not is_clean)
 
     def _apart(self, text: str, start: int) -> tuple[list[int], Offsets]:
         # SentencePiece puts a space before a text. A line break takes it, unless it would join the first token.

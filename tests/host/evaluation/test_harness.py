@@ -78,6 +78,11 @@ def test_an_empty_choice_is_not_certain(model):
         model.loglikelihood([SimpleNamespace(args=("a", ""))])
 
 
+def test_a_continuation_that_starts_inside_a_token_gets_a_notice(model, caplog):
+    model.loglikelihood([SimpleNamespace(args=pair) for pair in (("in th", "e night"), ("in the", " night"))])
+    assert "1 of 2 continuations start inside a token" in caplog.text
+
+
 def test_an_eval_is_reproduced_and_shown(tmp_path):
     flags = "--num_fewshot", 1, "--limit", 3, "--seed", 5, "--apply_chat_template", "--system_instruction", "Hi."
     arguments = "eval", LLAMA, "--include_path", DATA / "tasks", "--context", TASK_CONTEXT, "--batch_size", 4
@@ -96,7 +101,7 @@ def test_an_eval_is_reproduced_and_shown(tmp_path):
         old["model"]["tokenizer"] = jitney.load_tokenizer(LLAMA).format_1().digest
         again = jitney.reproduce(found | {"chat_template": "...", "config": found["config"] | {"receipt": old}})
         assert [difference.name for difference in again.differences] == ["results.local_choice.acc,none"]
-    assert ["local_choice", "1", "acc"] in [line.split()[1:4] for line in jitney.show(written).splitlines()]
+    assert "local_choice 1 3 of 5 acc" in " ".join(jitney.show(written).split())
 
 
 def test_the_command_needs_no_torch(monkeypatch):

@@ -74,3 +74,14 @@ def test_plots(tmp_path, monkeypatch):
 def test_refusals(results, message):
     with pytest.raises(jitney.JitneyError, match=message):
         jitney.show(results)
+
+
+def test_scoring_jobs_name_their_first_token(caplog):
+    def job(prefix):
+        receipt = {"format": 2, "kind": "score", "model": {"path": "m.gguf"}, "input": {"source": {"path": "a.txt"}}}
+        receipt |= {"settings": {"prefix_token": prefix}, "scored": {"ids": str(prefix)}}
+        return {"rows": 1, "errors": 0, "truncated": 0, "tokens": 2, "logprob": -1.0, "receipt": receipt}
+
+    rows = csv.DictReader(jitney.show([job(0), job(None)], format="csv").splitlines())
+    assert [row["prefix token"] for row in rows] == ["0", "none"]
+    assert "cannot be compared" in caplog.text

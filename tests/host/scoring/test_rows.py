@@ -8,7 +8,7 @@ from jitney import JitneyError, Span, load_tokenizer
 from jitney.data.records import Record
 from jitney.scoring.forms import RowEncoder
 from jitney.scoring.options import Options
-from jitney.scoring.rows import pair_span, prefix_token, rolling_windows, truncated
+from jitney.scoring.rows import PairEncoder, prefix_token, rolling_windows, truncated
 from support.scoring import model
 
 BOS = 0
@@ -72,7 +72,8 @@ def test_format_1_and_the_harness_lose_the_part_of_a_continuation_that_joins_its
     row, tokenizer = {"context": "in th", "continuation": "e night"}, model().tokenizer
     assert tokenizer.decode(scored(encode(row))) == "e night"
     old = encode(row, format_1=True)
-    assert (tokenizer.decode(scored(old)), old.spans) == (" night", [pair_span(tokenizer, "in th", "e night", BOS)])
+    harness = PairEncoder(tokenizer, BOS).encode("in th", "e night")
+    assert (tokenizer.decode(scored(old)), old.spans, harness.is_lossy) == (" night", [harness.span], True)
 
 
 def test_a_named_prefix_token_precedes_a_context():
