@@ -93,7 +93,8 @@ def test_a_bad_entry_is_named(folder, entry, message):
 
 
 def test_a_saved_causal_mask_is_not_a_weight(folder):
-    save_file(ARRAYS | {"h.0.attn.bias": np.tri(4, dtype=bool)}, folder / WEIGHTS)
+    masks = {"h.0.attn.bias": np.tri(4, dtype=bool), "gpt_neox.layers.0.attention.bias": np.tri(4, dtype=np.uint8)}
+    save_file(ARRAYS | masks, folder / WEIGHTS)
     assert open_folder(folder).tensors.keys() == ARRAYS.keys()
 
 
