@@ -51,6 +51,7 @@ nav:
       - lm-eval.md
       - receipts.md
   - Hardware:
+      - hardware.md
       - accelerators.md
       - performance.md
   - Reference:
