@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int
 
 from jitney.model.ops.base import Live, Place
@@ -18,7 +19,8 @@ BLOCK_PAGES = 16
 WIDE_BLOCK_PAGES = 64
 MOST_POSITIONS = 2**14
 MOST_SCORES = 2**20
-FUSED_QUERIES = 32  # up to this many queries of one key head are summed as the pages are read, without a copy of them
+# Up to this many queries of one key head are summed as the pages are read. More need a matmul, and it a copy of them.
+FUSED_QUERIES = 8
 _MASKED = -1e30  # finite, so that a block in which a query sees nothing yields no NaN
 
 # Q counts the queries of one key head: each of its R query heads, for each of the T tokens.
@@ -113,8 +115,11 @@ def _attend(
 ) -> Float[Array, "B T H Cv"]:
     (rows, tokens, heads, size), groups, step = queries.shape, keys.shape[1], _block_pages(reader, sight)
     grouped = queries.reshape(rows, tokens, groups, -1, size).transpose(3, 1, 0, 2, 4).reshape(-1, rows, groups, size)
-    first, last = (jnp.tile(bound.T, (heads // groups, 1))[..., None, None] for bound in (sight.first, sight.last))
+    first, last = (bound.T[..., None, None] for bound in (sight.first, sight.last))
+    earliest, latest = sight.first.min(1)[:, None, None], sight.last.max(1)[:, None, None]
     (first_page, last_page), fused = sight.pages(), reader.accelerator and len(grouped) <= FUSED_QUERIES
+    if keys.dtype == jnp.bfloat16 and not fused:  # once, and not by every block's product
+        grouped = grouped.astype(keys.dtype)
 
     def visit(block: Array, carry: Carry) -> Carry:
         start = first_page[:, None] + block * step
@@ -124,7 +129,7 @@ def _attend(
         def gather(pool: Array) -> Float[Array, "B G S C"]:
             found = pool.at[sight.layer, jnp.arange(groups)[:, None], pages[:, None]].get(mode="clip")
             # Stale slots may hold anything, and 0 times NaN is NaN.
-            used = (held >= sight.first.min(1)[:, None, None]) & (held <= sight.last.max(1)[:, None, None])
+            used = (held >= earliest) & (held <= latest)
             return jnp.where(used[..., None], found.reshape(rows, groups, step * PAGE, -1), 0)
 
         top, total, mixed = carry
@@ -134,14 +139,12 @@ def _attend(
         else:
             scores = reader.product("qbgc,bgsc->qbgs", grouped, seen)
         scores = reader.cap * jnp.tanh(scores / reader.cap) if reader.cap else scores
-        scores = jnp.where((held >= first) & (held <= last), scores, _MASKED)
+        by_token = scores.reshape(-1, tokens, *scores.shape[1:])
+        scores = jnp.where((held >= first) & (held <= last), by_token, _MASKED).reshape(scores.shape)
         new_top = lax.stop_gradient(jnp.maximum(top, scores.max(-1)))
         shares, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         seen = seen[..., : reader.value_size] if reader.value_size else gather(values)
-        if fused:
-            update = jnp.stack(sums_of_products(list(shares[..., None]), seen, axis=2))
-        else:
-            update = reader.product("qbgs,bgsc->qbgc", shares, seen)
+        update = _weighted_sums(shares, seen) if fused else reader.product("qbgs,bgsc->qbgc", shares, seen)
         return new_top, total * fade + shares.sum(-1), mixed * fade[..., None] + update
 
     zeros = jnp.zeros(grouped.shape[:3], jnp.float32)
@@ -155,3 +158,9 @@ def _attend(
         _, total, mixed = lax.fori_loop(0, blocks, visit, start)
     result = (mixed / jnp.where(total == 0, 1, total)[..., None]).reshape(-1, tokens, rows, groups, mixed.shape[-1])
     return result.transpose(2, 1, 3, 0, 4).reshape(rows, tokens, heads, -1)
+
+
+def _weighted_sums(shares: Float[Array, "Q B G S"], values: Float[Array, "B G S C"]) -> Float[Array, "Q B G C"]:
+    """One kernel that gathers the values too. Left to choose, XLA transposes them or writes the products out."""
+    products = values[:, :, None] * lax.optimization_barrier(shares.transpose(1, 2, 0, 3))[..., None]
+    return with_layout_constraint(products, Layout(tuple(range(5)))).sum(3).transpose(2, 0, 1, 3)

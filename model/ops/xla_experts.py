@@ -25,7 +25,7 @@ def through_experts(
     """
     count, pairs = weight.shape[0], math.prod(experts.shape)
     rows, chosen = jnp.asarray(x).reshape(-1, x.shape[-1]), experts.reshape(pairs)
-    sources = jnp.arange(pairs) // (pairs // len(rows))
+    uses = pairs // len(rows)  # of a row
 
     def grouped(tiles: Array, owners: Array) -> Array:
         def one(tile: tuple[Array, Array]) -> Array:
@@ -36,11 +36,11 @@ def through_experts(
 
     height = pairs // count
     if height <= 2:  # as in decoding, where sorting would not leave fewer tiles than pairs
-        return grouped(rows[sources], chosen).reshape(*experts.shape, -1)
+        return grouped(jnp.repeat(rows, uses, axis=0), chosen).reshape(*experts.shape, -1)
     places, owners = tiling(chosen, count, height)
-    sources = jnp.zeros(len(owners) * height, jnp.int32).at[places].set(sources, unique_indices=True)
-    products = grouped(rows[sources.reshape(-1, height)], owners)
-    return products.reshape(len(sources), -1)[places].reshape(*experts.shape, -1)
+    seated = jnp.zeros(len(owners) * height, jnp.int32).at[places].set(jnp.arange(pairs), unique_indices=True)
+    products = grouped(rows[seated.reshape(-1, height) // uses], owners)
+    return products.reshape(len(seated), -1)[places].reshape(*experts.shape, -1)
 
 
 def tiling(chosen: Int[Array, "pairs"], count: int, height: int) -> tuple[Int[Array, "pairs"], Int[Array, "tiles"]]:

@@ -100,7 +100,7 @@ def values(slabs: Slabs) -> Float[Array, "*leading N K"]:
 
     def cells(words: Array, bits: int) -> Array:
         """The `bits`-wide cells of each word, along a new axis before the last. They keep their sign."""
-        return words[..., None, :] << (32 - bits - jnp.arange(0, 32, bits, dtype=jnp.int32))[:, None] >> (32 - bits)
+        return words[..., None, :] << (32 - bits - np.arange(0, 32, bits, dtype=np.int32))[:, None] >> (32 - bits)
 
     def for_each_slab(steps: Array) -> Array:
         steps = steps.reshape(*steps.shape[:-1], coding.terms, -1, 1)
