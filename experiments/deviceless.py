@@ -9,12 +9,14 @@ docs/accelerators.md explains the columns.
 """
 
 import argparse
+import functools
 import itertools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or XLA reports that it finds no driver
 
@@ -27,33 +29,60 @@ import jitney
 from jitney.model.weights.packed import Packed
 from jitney.model.weights.unread import stored_bytes
 
+BACKENDS = ("xla", "pallas")
 ROWS = {"prefill": [1], "decode": [1, 32], "speculate": [1, 32], "score": [16]}
 HEADINGS = (
-    *("Model", "Back end", "Program", "Rows", "Temporary GB", "Moved GB", "Times the weights"),
+    *("Model", "Weights", "Back end", "Program", "Rows", "Temporary GB", "Moved GB", "Times the least"),
     *("Launches", "In a layer", "Conditionals", "In a layer", "Dynamic loops in a layer"),
 )
+MOST_LAUNCHES = 60  # in a layer with 128 experts
+
+
+class Case(NamedTuple):
+    """`model` is one of SHAPES if it has a type of `weights`."""
+
+    model: str
+    weights: str
+    backend: str
+    program: str
+    rows: int
+
+    def call(self, platform: str, positions: int, precision: str | None = None) -> Call:
+        precision = precision or ("exact" if self.program == "score" else "fast")
+        placement = AbsentPlacement.of(platform, self.backend)
+        return call_of(_model(self.model, self.weights), placement, self.program, precision, self.rows, 2 * positions)
 
 
 @dataclass(frozen=True)
 class Measure:
-    """`overhead` is the bytes moved beyond the cache that the rows hold, over those of the stored weights."""
+    """`least` is the bytes of the stored weights and of the cache that the rows hold."""
 
     temporary: int
     cost: Cost
-    overhead: float
+    least: float
     layers: int
+
+    @property
+    def times_the_least(self) -> float:
+        return self.cost.moved.total() / self.least
 
     def in_a_layer(self, what: str) -> float:
         return self.cost.in_layers[what] / self.layers
 
 
-def measure(model: jitney.Model, backend: str, program: str, rows: int, positions: int, precision: Any) -> Measure:
-    call = call_of(model, AbsentPlacement.of("gpu", backend), program, precision, rows, 2 * positions)
-    compiled, held = call.for_h100(), min(call.tokens, positions) if program in ("prefill", "score") else positions
+@functools.cache
+def _model(name: str, weights: str) -> jitney.Model:
+    return random_model(name, weights) if weights else jitney.load(name, lazy=True)
+
+
+def measure(case: Case, positions: int, precision: str | None = None, quick: bool = True) -> Measure:
+    model, call = _model(case.model, case.weights), case.call("gpu", positions, precision)
+    compiled = call.for_h100(quick)
+    held = min(call.tokens, positions) if case.program in ("prefill", "score") else positions
     cost = Traffic(compiled.as_text(), held, _kernel_shares(model, call, held / (2 * positions))).cost()
     cache = _nbytes((call.state.cache.keys, call.state.cache.values)) * held / (2 * positions)
-    overhead = (cost.moved.total() - cache) / stored_bytes(model.weights)
-    return Measure(compiled.memory_analysis().temp_size_in_bytes, cost, overhead, model.config.layers)
+    least = stored_bytes(model.weights) + cache
+    return Measure(compiled.memory_analysis().temp_size_in_bytes, cost, least, model.config.layers)
 
 
 def _kernel_shares(model: jitney.Model, call: Call, held: float) -> Callable[[int], float]:
@@ -74,71 +103,80 @@ def _nbytes(arrays: Any) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
-def report(label: str, backend: str, program: str, rows: int, found: Measure, largest: int = 0) -> None:
+def report(case: Case, found: Measure, largest: int = 0) -> None:
     totals = found.cost.totals
     cells = (
-        *(label, backend, program, rows, f"{found.temporary / 1e9:.2f}", f"{found.cost.moved.total() / 1e9:.2f}"),
-        *(f"{found.overhead:.2f}", totals["launches"], f"{found.in_a_layer('launches'):.0f}", totals["conditionals"]),
-        *(f"{found.in_a_layer(what):.2g}" for what in ("conditionals", "dynamic loops")),
+        *(*case, f"{found.temporary / 1e9:.2f}", f"{found.cost.moved.total() / 1e9:.2f}"),
+        *(f"{found.times_the_least:.2f}", totals["launches"], f"{found.in_a_layer('launches'):.0f}"),
+        *(totals["conditionals"], *(f"{found.in_a_layer(what):.2g}" for what in ("conditionals", "dynamic loops"))),
     )
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     for name, count in found.cost.moved.most_common(largest):
         print(f"    {count / 1e9:8.3f} GB  {name}")
 
 
-def broken_limits(positions: int) -> Iterator[str]:
-    """Compiles what docs/accelerators.md sets limits for."""
+def limits() -> dict[Case, float | None]:
+    """The most that each step may move, as a multiple of the least. For a mixture its launches count instead."""
     steps = list(itertools.product(("decode", "speculate"), (1, 32)))
-    cases = [("8b", "BF16", "xla", *step, 1.3) for step in steps]
-    cases += [("8b", "Q8_0", "xla", program, 1, 1.5) for program in ("decode", "speculate")]
-    cases += [("8b", weights, "pallas", *step, 1.3) for weights in WEIGHT_TYPES for step in steps]
-    cases += [("30b-a3b", "Q4_K_M", b, p, 1, None) for b in ("xla", "pallas") for p in ("decode", "prefill")]
-    for shape, weights, backend, program, rows, most in cases:
-        found = measure(random_model(shape, weights), backend, program, rows, positions, "fast")
-        report(f"{shape} {weights}", backend, program, rows, found)
-        case = f"{program} of {rows} rows, {shape} in {weights} on {backend}"
-        if not found.cost.in_layers["launches"] or (most and found.overhead < 0.85):
-            yield f"{case}: the program's text was not understood"
-        if most and found.overhead > most:
-            yield f"{case}: moves {found.overhead:.2f} times its weights, where {most} is the limit"
-        if not most and found.in_a_layer("launches") > 60:
-            yield f"{case}: has {found.in_a_layer('launches'):.0f} launches in a layer, where 60 is the limit"
-        if found.cost.in_layers["conditionals"] or (backend == "pallas" and found.cost.in_layers["dynamic loops"]):
-            yield f"{case}: has a conditional or a dynamic loop in a layer"
+    # With bfloat16 on xla a program spells out its layers, and all 32 take minutes to compile.
+    most: dict[Case, float | None] = {Case("8b/8", "BF16", "xla", *step): 1.3 for step in steps}
+    most[Case("8b/8", "BF16", "xla", "speculate", 32)] = 2.2  # cuBLAS needs a copy of the pages
+    most |= {Case("8b", "Q8_0", "xla", program, 1): 1.5 for program in ("decode", "speculate")}
+    most |= {Case("8b", weights, "pallas", *step): 1.3 for weights in WEIGHT_TYPES for step in steps}
+    return most | {Case("30b-a3b", "Q4_K_M", b, p, 1): None for b in BACKENDS for p in ("decode", "prefill")}
+
+
+def faults(case: Case, found: Measure, most: float | None) -> Iterator[str]:
+    if not found.cost.in_layers["launches"] or (most and found.times_the_least < 0.9):
+        yield "the program's text was not understood"
+    if most and found.times_the_least > most:
+        yield f"moves {found.times_the_least:.2f} times the least, where {most} is the limit"
+    if not most and found.in_a_layer("launches") > MOST_LAUNCHES:
+        yield f"has {found.in_a_layer('launches'):.1f} launches in a layer, where {MOST_LAUNCHES} is the limit"
+    if found.cost.in_layers["conditionals"] or (case.backend == "pallas" and found.cost.in_layers["dynamic loops"]):
+        yield "has a conditional or a dynamic loop in a layer"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"a model, or one of the shapes {', '.join(SHAPES)}")
-    parser.add_argument("--weights", nargs="+", choices=WEIGHT_TYPES, default=["BF16"], help="of a shape")
-    parser.add_argument("--backend", nargs="+", choices=("xla", "pallas"), default=["xla", "pallas"])
-    parser.add_argument("--program", nargs="+", choices=PROGRAMS, default=PROGRAMS)
-    parser.add_argument("--rows", nargs="+", type=int, help=f"by default {ROWS}")
-    parser.add_argument(
-        "--positions", type=int, default=2048, help="that a decoding row holds, with room for twice that"
-    )
-    parser.add_argument("--precision", choices=("exact", "fast"), help="by default exact for scoring, and else fast")
-    parser.add_argument("--largest", type=int, default=0, metavar="N", help="list the N operations that move most")
-    parser.add_argument("--tpu", action="store_true", help="also lower each program for a TPU")
-    parser.add_argument("--limits", action="store_true", help="check the limits, and exit 1 if one is broken")
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help=f"a model, or one of the shapes {', '.join(SHAPES)}")
+    add("--weights", nargs="+", choices=WEIGHT_TYPES, default=["BF16"], help="of a shape")
+    add("--backend", nargs="+", choices=BACKENDS, default=BACKENDS)
+    add("--program", nargs="+", choices=PROGRAMS, default=PROGRAMS)
+    add("--rows", nargs="+", type=int, help=f"by default {ROWS}")
+    add("--positions", type=int, default=2048, help="that a decoding row holds, with room for twice that")
+    add("--precision", choices=("exact", "fast"), help="by default exact for scoring, and else fast")
+    add("--largest", type=int, default=0, metavar="N", help="list the N operations that move most")
+    add("--tpu", action="store_true", help="also lower each program for a TPU")
+    add("--optimize", action="store_true", help="optimize the kernels as a session does, which changes no figure")
+    add("--limits", action="store_true", help="check the limits, and exit 1 if one is broken")
     given = parser.parse_args()
     if not (given.models or given.limits):
         parser.error("name a model or a shape, or give --limits")
     jax.config.update("jax_platforms", "cpu")
+    limited = {case: most for case, most in limits().items() if given.limits and case.backend in given.backend}
+    named = [
+        Case(name, weights, backend, program, rows)
+        for name in given.models
+        for weights in (given.weights if name in SHAPES else [""])
+        for backend, program in itertools.product(given.backend, given.program)
+        for rows in given.rows or ROWS[program]
+    ]
     print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
-    for name in given.models:
-        for weights in given.weights if name in SHAPES else [""]:
-            model = random_model(name, weights) if weights else jitney.load(name, lazy=True)
-            for backend, program in itertools.product(given.backend, given.program):
-                precision = given.precision or ("exact" if program == "score" else "fast")
-                for rows in given.rows or ROWS[program]:
-                    found = measure(model, backend, program, rows, given.positions, precision)
-                    if given.tpu:
-                        tpu = AbsentPlacement.of("tpu", backend)
-                        call_of(model, tpu, program, precision, rows, 2 * given.positions).for_tpu()
-                    report(f"{name} {weights}".strip(), backend, program, rows, found, given.largest)
-    if given.limits and (broken := list(broken_limits(given.positions))):
-        sys.exit("\n".join(broken))
+    failures = []
+    for case in [*limited, *named]:
+        try:
+            found = measure(case, given.positions, given.precision, not given.optimize)
+            if given.tpu:
+                case.call("tpu", given.positions, given.precision).for_tpu()
+        except Exception:
+            failures.append(f"{case}: {traceback.format_exc()}")
+            continue
+        report(case, found, given.largest)
+        failures += [f"{case}: {fault}" for fault in faults(case, found, limited[case])] if case in limited else []
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

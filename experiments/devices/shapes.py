@@ -37,13 +37,19 @@ SHAPES = {
     "tiny": _config(512, 256, 2, (4, 2, 64), FeedForward(256, "silu")),
     "1b": _config(128256, 2048, 16, (32, 8, 64), FeedForward(8192, "silu")),  # Llama 3.2's, with a head of its own
     "8b": _config(128256, 4096, 32, (32, 8, 128), FeedForward(14336, "silu")),  # Llama 3's
+    # An eighth of that one's layers and vocabulary, and so of all that a step moves.
+    "8b/8": _config(16032, 4096, 4, (32, 8, 128), FeedForward(14336, "silu")),
     "30b-a3b": _config(151936, 2048, 48, (32, 4, 128), Mixture(128, 8, 768, "silu")),  # Qwen3's
 }
 
 
-def random_model(shape: str, weights: str) -> jitney.Model:
+def random_rows(rows: int, tokens: int) -> list[list[int]]:
+    return np.random.default_rng(0).integers(3, 384, (rows, tokens)).tolist()
+
+
+def random_model(shape: str | Config, weights: str) -> jitney.Model:
     """A lazily loaded model. Its tokenizer knows only the first few hundred ids."""
-    config = SHAPES[shape]
+    config = SHAPES[shape] if isinstance(shape, str) else shape
     entries, tensors = list(tree.entries(config)), {}
     for entry in entries:
         for layer, name in enumerate(entry.tensor_names):

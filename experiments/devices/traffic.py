@@ -92,7 +92,7 @@ class Traffic:
                 cost.note("dynamic loops", inside)
                 if block := re.search(r"blocks_of_(\d+)_positions", each.scope):
                     cost.add(turn, math.ceil(self._positions / int(block[1])))
-                else:
+                elif "/distribution/" not in each.scope:  # a penalty's loop takes no turn unless that is set
                     forwards.append(turn)
             elif each.kind == "conditional":
                 cost.note("conditionals", inside)
