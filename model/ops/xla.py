@@ -114,8 +114,8 @@ class XlaOps(Ops):
         def mean(x: Array, squared: bool = False) -> Array:
             return self.rounded(self.total(x, squared) / x.shape[-1])
 
-        x = self.rounded(x) - mean(x) if centre else self.rounded(x)
-        y = self.rounded(self.rounded(x * lax.rsqrt(mean(x, squared=True) + epsilon)) * weight)
+        x = self.rounded(x) - mean(x) if centre else x
+        y = self.rounded(self.rounded(self.rounded(x) * lax.rsqrt(mean(x, squared=True) + epsilon)) * weight)
         return y if bias is None else y + bias
 
     def rotation(

@@ -33,15 +33,17 @@ def truncate(total: Total, logits: Float[Array, "B T V"], settings: Truncation) 
     # How far each token lies below the best, in nats.
     depth = jnp.abs(top - logits) / jnp.where(greedy, 1, temperature)
 
-    def cut(depth: Array, active: Array, weights: Array, enough: Array) -> Array:
-        limit = lax.cond(
-            (active & ~greedy).any(), lambda: _depth_holding(total, depth, weights, enough), lambda: jnp.zeros_like(top)
-        )
+    def by_count(depth: Array) -> Array:
+        return _depth_holding(total, depth, jnp.ones_like(depth), top_k)
+
+    def by_mass(depth: Array) -> Array:
+        return _depth_holding(total, depth, mass := jnp.exp(-depth), top_p * total(mass))
+
+    def cut(depth: Array, active: Array, find: Callable[[Array], Array]) -> Array:
+        limit = lax.cond((active & ~greedy).any(), find, lambda _: jnp.zeros_like(top), depth)
         return jnp.where(active & (depth > limit), jnp.inf, depth)
 
-    depth = cut(depth, top_k > 0, jnp.ones_like(depth), top_k)
-    mass = jnp.exp(-depth)
-    depth = cut(depth, top_p < 1, mass, top_p * total(mass))
+    depth = cut(cut(depth, top_k > 0, by_count), top_p < 1, by_mass)
     depth = jnp.where(jnp.exp(-depth) < min_p, jnp.inf, depth)
     best = jnp.arange(logits.shape[-1]) == jnp.argmax(logits, axis=-1, keepdims=True)
     depth = jnp.where(greedy & ~best, jnp.inf, depth)

@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import dataclass
+from functools import reduce
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
@@ -84,11 +85,12 @@ class PallasOps(XlaOps):
         return read, memories
 
     def total(self, x: Float[Array, "... C"], squared: bool = False) -> Float[Array, "... 1"]:
-        long = x.shape[-1] > _LONGEST_SUM
-        rows = padded(x, _LONGEST_SUM if long else 128)
-        rows = rows.reshape(-1, _LONGEST_SUM if long else rows.shape[-1])
-        sums = self.kernels.row_sums(rows, squared, self.mode).reshape(*x.shape[:-1], -1)
-        return self.total(sums) if long else sums
+        if x.shape[-1] > _LONGEST_SUM:
+            # Adding its pieces is elementwise, so XLA does it in order, and need not write out what it adds.
+            terms = padded(tiles.rounded(jnp.square(x) if squared else x), _LONGEST_SUM)
+            return self.total(reduce(jnp.add, jnp.split(terms, terms.shape[-1] // _LONGEST_SUM, axis=-1)))
+        rows = padded(x.reshape(-1, x.shape[-1]), 128)
+        return self.kernels.row_sums(rows, squared, self.mode).reshape(*x.shape[:-1], 1)
 
     def rounded(self, x: Float[Array, "..."]) -> Array:
         return tiles.rounded(x)
@@ -96,6 +98,11 @@ class PallasOps(XlaOps):
 
 def pallas_ops(precision: Precision, device: Any) -> PallasOps:
     """A CPU interprets the TPU's kernels, which Pallas does many times faster than the GPU's."""
+    if device.platform == "tpu" and getattr(device, "device_kind", "").startswith(("TPU v2", "TPU v3", "TPU v4")):
+        raise JitneyError(
+            f"the pallas back end needs the vector memory of a TPU v5 or later, and this is {device.device_kind}: "
+            "use the xla one"
+        )
     if device.platform != "gpu":
         return PallasOps(precision, platform="tpu", interpret=device.platform != "tpu")
     if getattr(device, "compute_capability", None) != "9.0":

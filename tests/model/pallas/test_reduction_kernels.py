@@ -69,3 +69,11 @@ def test_recurrences_match_xla_and_ignore_the_chunking(platform):
     found = feed(interpreted(platform), 4, 3)
     np.testing.assert_allclose(found, feed(XlaOps(), 7), atol=2e-6)
     np.testing.assert_array_equal(feed(interpreted(platform), 3, 1, 3), found)
+
+
+def test_a_tpu_takes_a_long_recurrence_in_runs():
+    gates = -np.abs(normal(1, 300, 2, seed=3)) / 9, np.abs(normal(1, 300, 2, seed=4)) / 3
+    given = normal(1, 2, 8, 8), DeltaInputs(*normal(3, 1, 300, 2, 8) / 3, *gates)
+    found, expected = (jax.jit(ops.recur, static_argnums=2)(*given, False) for ops in (interpreted("tpu"), XlaOps()))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-6)
