@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jitney.model import room, saving, training
 from jitney.model.adapters.adapter import Adapter, factors_for
 from jitney.model.adapters.factors import with_factors
+from jitney.model.adapters.files import AdapterSource
 from jitney.model.config import Config
 from jitney.model.errors import JitneyError
 from jitney.model.files.hub_cache import Origin
@@ -43,6 +44,14 @@ class Model:
     origin: Origin | None = None  # on the Hugging Face hub, if it was pulled
     adapter: Adapter | None = field(default=None, repr=False)  # the one that it was loaded with
     adapter_path: Path | None = None
+    adapter_source: AdapterSource | None = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "adapter_source", self.adapter_path and AdapterSource.at(self.adapter_path))
+
+    @property
+    def files_with_adapter(self) -> tuple[Path, ...]:
+        return self.files + (self.adapter_source.files if self.adapter_source else ())
 
     @property
     def default_context(self) -> int:

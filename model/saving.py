@@ -32,7 +32,7 @@ _unpack = jax.jit(unpack)
 
 
 def save(model: "Model", path: Path, weights: Weights) -> None:
-    if path.exists() and any(own.exists() and path.samefile(own) for own in (model.path, *model.files)):
+    if path.exists() and any(own.exists() and path.samefile(own) for own in (model.path, *model.files_with_adapter)):
         raise JitneyError(f"{path} is where the model was loaded from: choose another name")
     if model.config.tied and NAMES[0] in tree.subtree(weights, ["token_embd"]):
         raise JitneyError("the adapter changes the head, which is tied to the embedding: save the adapter by itself")

@@ -1,5 +1,6 @@
 """The log-probabilities of whole sequences, as a function to differentiate."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
@@ -68,16 +69,34 @@ def sequence_logprobs(
         model = Transformer(network.config, differentiable, network.long_rope, remat=True, parent=None)
         return model.bind({"params": weights})
 
-    @jax.checkpoint
-    def head(weights: Weights, piece: tuple[Array, Array, Array]) -> Array:
-        hidden, targets, live = piece
+    def head(weights: Weights, hidden: Array, targets: Array, live: Array) -> Array:
         return differentiable.logprobs(module(weights).head(hidden, live), targets, live)
 
     live = lax.cummax(wanted.astype(jnp.int32), axis=1, reverse=True) > 0
     hidden = module(weights).forward(tokens[:, :-1], differentiable.start(*wanted.shape), live)[0]
-    ends = {name: weight for name, weight in weights.items() if name != "blocks"}
-    found = lax.map(partial(head, ends), jax.tree.map(_in_pieces, (hidden, tokens[:, 1:], wanted)))
+    name = "output" if "output" in weights else "token_embd"
+    is_fixed = all(isinstance(leaf, Packed) for leaf in weights[name].values())
+    each = partial(_with_slopes, head) if is_fixed else jax.checkpoint(head)
+    pieces = jax.tree.map(_in_pieces, (hidden, tokens[:, 1:], wanted))
+    found = lax.map(lambda piece: each({name: weights[name]}, *piece), pieces)
     return found.ravel()[: wanted.size].reshape(wanted.shape)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_slopes(head: Callable[..., Array], weights: Weights, hidden: Array, targets: Array, live: Array) -> Array:
+    """A head that is not trained. Each result depends on one hidden vector, so its slope is all that a gradient needs.
+
+    That is found while the logits are at hand, which saves computing them again.
+    """
+    return head(weights, hidden, targets, live)
+
+
+def _value_and_slopes(head: Callable[..., Array], weights: Weights, hidden: Array, *rest: Array) -> tuple[Array, Array]:
+    value, pull_back = jax.vjp(lambda hidden: head(weights, hidden, *rest), hidden)
+    return value, pull_back(jnp.ones_like(value))[0]
+
+
+_with_slopes.defvjp(_value_and_slopes, lambda head, slopes, gradient: (None, gradient[..., None] * slopes, None, None))
 
 
 def _in_pieces(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """The two formats of an adapter: PEFT's folder and llama.cpp's LoRA GGUF file."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -18,6 +19,7 @@ from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.files.hf_folder import ADAPTER, CONFIG, read_json, unwrapped
 from jitney.model.files.safetensors_file import read_tensors
+from jitney.model.files.source import Source
 from jitney.model.metadata import Metadata
 
 SETTINGS, FACTORS = ADAPTER
@@ -46,8 +48,22 @@ class Update(NamedTuple):
         return len(self.b), self.a.shape[1]
 
 
-def adapter_files(path: Path) -> tuple[Path, ...]:
-    return tuple(path / name for name in ADAPTER) if path.is_dir() else (path,)
+class AdapterSource(NamedTuple):
+    """Where an adapter was read. Its files are hashed at once, since a training run may soon replace them."""
+
+    path: Path
+    files: tuple[Path, ...]
+    sha256: tuple[str, ...]
+
+    @staticmethod
+    def at(path: Path) -> "AdapterSource":
+        files = tuple(path / name for name in ADAPTER) if path.is_dir() else (path,)
+        return AdapterSource(path.absolute(), files, tuple(map(_sha256, files)))
+
+
+def _sha256(path: Path) -> str:
+    with Source.at(path).open() as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def read_peft(folder: Path) -> tuple[dict[str, Update], dict[str, Tensor]]:

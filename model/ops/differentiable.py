@@ -11,15 +11,40 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jitney.model.ops.base import DeltaInputs, Live, Ops, Place
 from jitney.model.ops.fusion import unfused
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import Cache, State, StateSpec
-from jitney.model.weights.packed import Matrix
+from jitney.model.weights.packed import Matrix, Packed
 
-_REFERENCE = XlaOps()
+_BLOCK_VALUES = 1 << 22  # of a packed matrix that a gradient decodes at once
+
+
+@dataclass(frozen=True)
+class _Reference(XlaOps):
+    """What a gradient goes through. `inner` decodes packed matrices for it, several times as fast as XLA on a CPU."""
+
+    inner: Ops = field(kw_only=True)
+
+    def multiply(
+        self, x: Float[Array, "B T ... K"], weight: Matrix, live: Live, experts: Int[Array, "B T chosen"] | None
+    ) -> Float[Array, "B T ... N"]:
+        if experts is not None or not isinstance(weight, Packed):
+            return super().multiply(x, weight, live, experts)
+        height, width = weight.shape
+        blocks = -(-height * width // _BLOCK_VALUES)
+        rows = jnp.arange(height + -height % blocks).reshape(blocks, 1, -1)
+
+        @jax.checkpoint
+        def times(own: Int[Array, "1 n"]) -> Array:
+            return self.product("...k,nk->...n", x, self.inner.embed(lax.stop_gradient(weight), own, own < height)[0])
+
+        if blocks == 1:
+            return times(rows[0])
+        return jnp.moveaxis(lax.map(times, rows), 0, -2).reshape(*x.shape[:-1], -1)[..., :height]
 
 
 def _paired(name: str) -> Callable[..., Any]:
@@ -122,9 +147,12 @@ def _with_reference_gradient(ops: Ops, operation: Callable[..., Any], arguments:
     return operation(ops, *arguments)
 
 
+def _reference_gradient(ops: Ops, operation: Callable[..., Any], arguments: tuple[Any, ...], gradient: Any) -> Any:
+    return (jax.vjp(partial(operation, _Reference(inner=ops)), *arguments)[1](gradient),)
+
+
 _with_reference_gradient.defvjp(
-    lambda ops, operation, arguments: (operation(ops, *arguments), arguments),
-    lambda ops, operation, arguments, gradient: (jax.vjp(partial(operation, _REFERENCE), *arguments)[1](gradient),),
+    lambda ops, operation, arguments: (operation(ops, *arguments), arguments), _reference_gradient
 )
 
 

@@ -18,7 +18,6 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Int
 
 from jitney.model.adapters.factors import factors_in, without_factors
-from jitney.model.adapters.files import adapter_files
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.network import Weights
@@ -76,8 +75,8 @@ def model_record(session: Session, *, format_1: bool = False) -> JsonObject:
 
 def _adapter_record(model: Model, factors: Weights) -> JsonObject:
     """Its values are pinned as they are applied, so an adapter that was set in memory equals its saved copy."""
-    path = model.adapter_path if _same(factors, factors_in(model.weights)) else None
-    source = path and {"path": str(path.absolute()), "sha256": [file_digest(file) for file in adapter_files(path)]}
+    read = model.adapter_source if _same(factors, factors_in(model.weights)) else None
+    source = read and {"path": str(read.path), "sha256": list(read.sha256)}
     named = [
         (np.frombuffer(name.encode(), np.uint8), leaf) for name, leaf in sorted(flatten_dict(factors, sep="/").items())
     ]

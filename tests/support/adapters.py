@@ -5,6 +5,7 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+import jax
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -19,6 +20,10 @@ def settings_for(name):
 
 def factor(name, shape):
     return np.random.default_rng(zlib.crc32(name.encode())).uniform(-0.1, 0.1, shape).astype(np.float32)
+
+
+def randomized(adapter):
+    return jax.tree.map_with_path(lambda path, leaf: factor(str(path), leaf.shape), adapter)
 
 
 @cache

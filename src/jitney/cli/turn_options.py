@@ -147,7 +147,8 @@ class Serving(Drafting):
         trace = None if self.trace is None else Trace(layers=self.trace_layers)
         session = options.open_session(model, trace=trace, **self.keywords())
         if self.trace is not None:
-            files.check_destination(self.trace, [*session.model.files, self.tokenizer, self.draft, *other_files])
+            read = [*session.model.files_with_adapter, self.tokenizer, self.draft, *other_files]
+            files.check_destination(self.trace, read)
         try:
             yield session
         finally:

@@ -57,6 +57,7 @@ class JitneyLM(LM):
         enable_thinking: bool | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenizer: str | None = None,
+        adapter: str | None = None,
         **placement: Any,
     ) -> None:
         super().__init__()
@@ -66,7 +67,8 @@ class JitneyLM(LM):
             if not isinstance(pretrained, str) or "@" in pretrained:
                 raise JitneyError("revision goes with a hub id that names none itself")
             pretrained = f"{pretrained}@{revision}"
-        self.session = _session(pretrained, tokenizer, max_length, _without_habits(placement))
+        loading = {"tokenizer": tokenizer, "adapter": adapter or placement.pop("peft", None)}  # `hf`'s name for it
+        self.session = _session(pretrained, loading, max_length, _without_habits(placement))
         self.tokenizer = self.session.model.tokenizer
         if adds_bos not in (None, self.tokenizer.adds_bos):
             raise JitneyError(
@@ -257,15 +259,17 @@ def _device(given: Any) -> Any:
     return gpus[int(found[1])]
 
 
-def _session(model: Any, tokenizer: str | None, context: int | None, placement: dict[str, Any]) -> Session:
+def _session(model: Any, loading: dict[str, Any], context: int | None, placement: dict[str, Any]) -> Session:
     if unknown := sorted(placement.keys() - {"device", "backend", "precision", "threads", "mesh"}):
         raise JitneyError(f"the jitney model has no argument {unknown[0]!r}")
+    if isinstance(model, Model | Session) and loading["adapter"]:
+        raise JitneyError("adapter goes with a model's name: this one is loaded, so give it to jitney.load")
     if isinstance(model, Session):
-        if placement or context or tokenizer:
+        if placement or context or loading["tokenizer"]:
             raise JitneyError("a session has its own tokenizer, context, device and precision")
         return model
     device = placement.pop("device", "auto")
-    loaded = model if isinstance(model, Model) else load(str(model), tokenizer=tokenizer)
+    loaded = model if isinstance(model, Model) else load(str(model), **loading)
     for notice in loaded.notices:
         _log.warning("%s", notice)
     settings: dict[str, Any] = {"precision": "exact", "device": _device(device)} | placement

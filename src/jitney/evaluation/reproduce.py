@@ -40,6 +40,7 @@ def reproduce(
     model: Given | Sequence[Given] | None = None,
     text: Source | None = None,
     tokenizer: str | Path | None = None,
+    adapter: str | Path | None = None,
     tolerance: float | None = None,
     include_path: str | Path | None = None,
     confirm_run_unsafe_code: bool = False,
@@ -68,7 +69,7 @@ def reproduce(
     placement = {"precision": precision, "backend": backend, "device": device, "mesh": mesh, "threads": threads}
     pairs = zip(records, given or [None] * len(records), strict=True)
     # Lazily, so that a missing text is refused before a model is loaded.
-    sessions = (_session(record, own, tokenizer, placement) for record, own in pairs)
+    sessions = (_session(record, own, tokenizer, adapter, placement) for record, own in pairs)
     if saved.kind == "eval":
         again = rerun_eval.rerun(saved, next(sessions), include_path, confirm_run_unsafe_code)
     else:
@@ -129,14 +130,25 @@ def _still_there(path: Any, what: str) -> File:
     return locate(path)
 
 
-def _session(record: JsonObject, model: Given | None, tokenizer: str | Path | None, asked: dict[str, Any]) -> Session:
+def _session(
+    record: JsonObject,
+    model: Given | None,
+    tokenizer: str | Path | None,
+    adapter: str | Path | None,
+    asked: dict[str, Any],
+) -> Session:
+    if isinstance(model, Model | Session) and adapter is not None:
+        raise JitneyError("adapter goes with a model's name: this one is loaded, so give it to jitney.load")
     if isinstance(model, Session):
         return session_for(model, None, asked)
     asked = {name: value for name, value in asked.items() if value is not None}
     if not isinstance(model, Model):
         name = _recorded_model(record) if model is None else os.fspath(model)
         dense = field(record, "model.weights_in_memory", str | None)
-        model = load(name, dtype="float32" if dense else None, tokenizer=tokenizer)
+        if adapter is None and "adapter" in record["model"]:
+            source = field(record, "model.adapter.source", dict | None) or {}
+            adapter = _still_there(source.get("path"), "adapter").url
+        model = load(name, dtype="float32" if dense else None, tokenizer=tokenizer, adapter=adapter)
         for notice in model.notices:
             logging.getLogger("jitney").warning("%s", notice)
     recorded = {name: field(record, f"environment.{name}", str) for name in ("precision", "backend", "device")}

@@ -40,6 +40,8 @@ class BatchScorer:
     ) -> None:
         if given := keywords.keys() & {"keep_columns", "id_column"}:
             raise JitneyError(f"BatchScorer takes no {given.pop()}: a batch keeps all its columns")
+        if isinstance(model, Model) and (given := keywords.keys() & set(_LOADING)):
+            raise JitneyError(f"{given.pop()} goes with a model's name: this one is loaded, so give it to jitney.load")
         self._options = Options(**{f.name: keywords.pop(f.name) for f in fields(Options) if f.name in keywords})
         self._model, self._batch_size, self._keep_going, self._keywords = model, batch_size, keep_going, keywords
 

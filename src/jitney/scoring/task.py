@@ -34,7 +34,8 @@ class ScoringTask:
 
 class ScoringWorker(RowScorer):
     def report(self) -> WorkerReport:
-        return WorkerReport(self._name, self._identity, self.model.files, self.session.route, asdict(self.timings()))
+        read = self.model.files_with_adapter
+        return WorkerReport(self._name, self._identity, read, self.session.route, asdict(self.timings()))
 
     def blocks(self, records: Iterable[tuple[int, Record]], done: int, name: str) -> Iterator[OutputBlock]:
         for block in self.scored(records, done):

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import jitney
 from jitney import JitneyError
 from jitney.model.adapters.adapter import factors_for
-from support.adapters import TOKENS, factor, peft_folder, peft_tensors, reference
+from support.adapters import TOKENS, factor, peft_folder, peft_tensors, randomized, reference
 from support.data import TINY, every_model, tiny_folder
 from support.sessions import tiny
 
@@ -33,10 +33,6 @@ def assert_same_changes(found, expected):
     found, expected = (dict(jax.tree.leaves_with_path(changes(adapter))) for adapter in (found, expected))
     for path in found.keys() | expected.keys():
         np.testing.assert_allclose(found.get(path, 0), expected.get(path, 0), atol=1e-7, err_msg=str(path))
-
-
-def randomized(adapter):
-    return jax.tree.map_with_path(lambda path, leaf: factor(str(path), leaf.shape), adapter)
 
 
 @pytest.mark.parametrize("name", every_model("llama"))
