@@ -146,8 +146,11 @@ def _starting() -> Iterator[None]:
 
 
 def configure_jax(device: str) -> None:
-    import jax
     import platformdirs
+
+    if "jax" not in sys.modules:  # otherwise this is someone's program, which may have patched what gets traced
+        os.environ.setdefault("JITNEY_CACHE_DIR", str(platformdirs.user_cache_path("jitney") / "kept"))
+    import jax
 
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")  # so that no accelerator is started, and none of its memory taken
