@@ -17,7 +17,7 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_NOT_ARGUMENTS = {"self", "messages", "add_generation_prompt", "fallback_chatml", "most", "chat_template"}
+_NOT_ARGUMENTS = {"self", "messages", "add_generation_prompt", "fallback_chatml", "limit", "most", "chat_template"}
 _MOST_NOTICES = 100
 
 

@@ -85,13 +85,16 @@ def stretches(text: str | Iterable[str], encode: EncodeWindow) -> Iterator[Stret
     yield old.between(done, old.end + 1)
 
 
-def collected(parts: Iterable[list[int]], most: int | None) -> list[int]:
-    """The parts joined. Once there are more than `most` ids, only one further part is looked at."""
+def collected(parts: Iterable[list[int]], most: int | None, limit: int | None = None) -> list[int]:
+    """The parts joined, up to `limit` ids. Once there are more than `most`, only one further part is looked at."""
     ids: list[int] = []
     for part in parts:
         if most is not None and len(ids) > most:
             raise TooManyTokens(f"at least {len(ids):,}", most)
         ids += part
+        if limit is not None and len(ids) >= limit:
+            del ids[limit:]
+            break
     if most is not None and len(ids) > most:
         raise TooManyTokens(f"{len(ids):,}", most)
     return ids

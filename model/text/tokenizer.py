@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, Protocol
 
 from jitney.model.errors import JitneyError
@@ -100,8 +100,7 @@ class Tokenizer:
         Special tokens spelled in the text stay text unless `parse_special` is set. `limit` keeps the first so many
         ids, and `most` refuses a text that has more, with `TooManyTokens`. Neither tokenizes further than it must.
         """
-        parts = self._with_bos(self._parts(text, self._splitter(parse_special), True), bos)
-        return collected(parts if limit is None else [list(islice(chain.from_iterable(parts), limit))], most)
+        return collected(self._with_bos(self._parts(text, self._splitter(parse_special), True), bos), most, limit)
 
     def encode_with_offsets(
         self, text: str, *, bos: bool | None = None, parse_special: bool = False, limit: int | None = None
@@ -193,24 +192,28 @@ class Tokenizer:
         messages: Sequence[Message],
         *,
         fallback_chatml: bool = False,
+        limit: int | None = None,
         most: int | None = None,
         **template_variables: Any,
     ) -> tuple[list[int], int]:
         """The ids for scoring a conversation's last message, the assistant's, and the index at which that begins.
 
         They are the prompt that generation would see, then the message's content and the marker that closes it.
+        `limit` keeps only so many ids of the reply, and `most` is as for `encode`.
         """
         chat = self._chat(messages, fallback_chatml, template_variables)
         reply = scored_reply(chat, self.stop_ids)
         notices = *chat.omissions(chat.messages[:-1], True), chat.misquoting(reply.context + reply.text), reply.notice
         for notice in filter(None, notices):
             self._chat_notices.give(notice)
-        tokens = self._encode_rendered(chat, reply.context + reply.text, most)
-        context = self._encode_rendered(chat, reply.context)
+        context = self._encode_rendered(chat, reply.context, limit=None if most is None else most + 1)
+        end = None if limit is None else len(context) + limit
+        tokens = self._encode_rendered(chat, reply.context + reply.text, most, end)
         if tokens[: len(context)] != context:
             # A token spans the join, but a model can only continue the ids that it is given.
-            lead = self._encode_rendered(chat, self._lead, bos=False)
-            tokens = context + self._encode_rendered(chat, self._lead + reply.text, bos=False)[len(lead) :]
+            lead = len(self._encode_rendered(chat, self._lead, bos=False))
+            apart = self._encode_rendered(chat, self._lead + reply.text, None, limit and lead + limit, bos=False)
+            tokens = context + apart[lead:]
         return tokens, len(context)
 
     def template_for(self, tools: Sequence[Any] | None = None, *, fallback_chatml: bool = False) -> str:
@@ -236,6 +239,11 @@ class Tokenizer:
     def _has_think_token(self) -> bool:
         return THINK.opening in self._vocabulary.pieces
 
+    @cached_property
+    def _integers(self) -> list[int]:
+        """A list that repeats these objects takes a fifth of the memory of one that has new ones."""
+        return list(range(self.size))
+
     def _for_template(self, messages: Sequence[Message]) -> list[Message]:
         return list(map(normalized, checked_messages(messages)))
 
@@ -245,17 +253,20 @@ class Tokenizer:
             self._chat_notices.give(notice)
         return text
 
-    def _encode_rendered(self, chat: Chat, text: str, most: int | None = None, bos: bool | None = None) -> list[int]:
+    def _encode_rendered(
+        self, chat: Chat, text: str, most: int | None = None, limit: int | None = None, bos: bool | None = None
+    ) -> list[int]:
         parts = (
             self._parts(chat.reveal(text[start:end]), self._plain_markers, start == 0) if token is None else [[token]]
             for start, end, token in self._special_markers.split(text)
         )
-        return collected(self._with_bos(chain.from_iterable(parts), bos), most)
+        return collected(self._with_bos(chain.from_iterable(parts), bos), most, limit)
 
     def _parts(self, text: str, splitter: Splitter, first: bool) -> Iterable[list[int]]:
         """The ids, lazily. A short text needs no offsets, and is quicker without."""
         if isinstance(text, str) and len(text) > BLOCK:
-            return (stretch.ids for stretch in stretches(text, partial(self._window, splitter, first)))
+            found = stretches(text, partial(self._window, splitter, first))
+            return ([*map(self._integers.__getitem__, stretch.ids)] for stretch in found)
         ids: list[int] = []
         for start, end, token in splitter.split(checked_text(text)):
             ids += self._encoder.ids(text[start:end], first and start == 0) if token is None else [token]
@@ -299,6 +310,7 @@ class _Format1Tokenizer(Tokenizer):
         messages: Sequence[Message],
         *,
         fallback_chatml: bool = False,
+        limit: int | None = None,
         most: int | None = None,
         **template_variables: Any,
     ) -> tuple[list[int], int]:

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from jitney import load, load_tokenizer, score
 from jitney.cli import turns
 from jitney.embedded import EmbeddedBackend, Request
 from jitney.engine.results import Token
 from support.cli import jitney
 from support.data import TINY
 from support.serving import serve_command
+from support.templates import OWN
 
 HI = [{"role": "user", "content": "Hi"}]
 FLAG = ("--chat-template-kwargs", '{"markers": 7}')
@@ -37,6 +39,19 @@ def test_the_server_has_defaults_that_a_request_overrides(model):
             assert client.ask("/v1/chat/completions", body)[1]["usage"]["prompt_tokens"] == count
 
     serve_command(visit, model, "--no-warmup", *FLAG)
+
+
+def test_opposite_system_prompts_score_as_the_prompts_that_generation_sees(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "hf")
+    (folder / "chat_template.jinja").write_text(OWN["mistral_nemo"])
+    tokenizer, rows = load_tokenizer(folder), []
+    for system in ("Agree.", "Refuse."):
+        messages = [{"role": "system", "content": system}, *HI, {"role": "assistant", "content": "Yes"}]
+        context = tokenizer.encode(f"[INST]{system}\n\nHi[/INST]", bos=True)
+        rows += [{"messages": messages}, {"context": context, "continuation": [*tokenizer.encode("Yes"), 2]}]
+    agree, agree_ids, refuse, refuse_ids = (row["logprob"] for row in score(load(folder), rows))
+    assert agree == pytest.approx(agree_ids, abs=1e-5) and refuse == pytest.approx(refuse_ids, abs=1e-5)
+    assert abs(agree - refuse) > 1e-2
 
 
 def test_an_embedded_model(model):

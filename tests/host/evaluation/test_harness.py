@@ -63,6 +63,8 @@ def test_habits_of_the_hf_model_are_taken(caplog):
     for name, value in (("add_bos_token", True), ("parallelize", True), ("device", "cuda:3"), ("think_end_token", 999)):
         with pytest.raises(jitney.JitneyError, match=name):
             JitneyLM(LLAMA, **{name: value})
+    with pytest.raises(jitney.JitneyError, match="`jitney pull owner/absent@step8`"):
+        JitneyLM("owner/absent", revision="step8")
 
 
 def test_an_id_can_end_the_thinking(model):

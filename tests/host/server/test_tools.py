@@ -16,6 +16,8 @@ from jitney.decode.constraints import RECENT
 from jitney.engine.generation.grammars import matcher_for
 from jitney.engine.generation.reply_grammar import reply_constraint
 from jitney.model.text.export import gguf_vocabulary
+from jitney.server.chat_bodies import ChatBody
+from jitney.server.chat_prompts import chat_prompt
 from support import templates, text
 from support.serving import serving
 from support.templates import ASK
@@ -221,6 +223,13 @@ def test_the_grammar_admits_what_a_real_template_writes(name):
     messages = [templates.CALL, templates.ANSWER, templates.CALL | {"tool_calls": [wrong]}]
     assert [admits(message, False) for message in messages] == [True, True, False]
     assert [admits(message, True) for message in messages] == [True, False, False]
+
+
+def test_an_earlier_call_goes_into_the_content_where_the_template_expects_it_there():
+    tokenizer = tokenizer_with("{# tools <tool_call> #}{{ messages[1].content }}")
+    body = ChatBody.parse(json.dumps({"messages": [ASK, templates.CALL, templates.RESULT]}).encode())
+    written = '<tool_call>\n{"name": "tide", "arguments": {"port": "75001", "days": 2}}\n</tool_call>'
+    assert tokenizer.decode(chat_prompt(body, tokenizer, 500, {}).tokens) == written
 
 
 def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(server):

@@ -9,6 +9,7 @@ from jitney.model.text.loading import load_tokenizer
 from jitney.model.text.piecewise import TooManyTokens
 from support import text
 from support.data import shared_file
+from support.templates import ASK
 
 SWALLOWING = {"2": {"content": "<|im_end|>", "special": True, "lstrip": True, "rstrip": True}}
 SOURCES = {
@@ -88,6 +89,9 @@ def test_only_what_is_needed_is_read():
         tokenizer.encode(content, most=9)
     with pytest.raises(TooManyTokens, match="has at least"):
         tokenizer.encode_chat([{"role": "user", "content": content}], most=9)
+    whole, first = tokenizer.encode_reply([ASK, {"role": "assistant", "content": start[:200]}])
+    cut = tokenizer.encode_reply([ASK, {"role": "assistant", "content": content}], limit=9)
+    assert cut == (whole[: first + 9], first)
     with pytest.raises(JitneyError, match="character 120000 is the lone surrogate"):
         tokenizer.encode(content)
     assert tokenizer.encode(start[:200], most=len(ids)) == ids
