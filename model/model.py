@@ -78,11 +78,13 @@ class Model:
         precision: Precision = "exact",
         backend: str = "auto",
         context: int | None = None,
+        remat: bool = True,
     ) -> Float[Array, "B T-1"]:
         """The log-probability of each token after the first. It is pure, and differentiable in `adapter` and in
         dense `weights`, which take the place of the model's own. On `native` it has a session's bits.
 
-        Where `mask` is False the result is 0, and work is saved. `context` is `network`'s.
+        Where `mask` is False the result is 0, and work is saved. `context` is `network`'s. With `remat` a gradient
+        computes each layer again; without, it is quicker and keeps the activations of them all.
         """
         ids = room.checked(self.config, tokens)  # type: ignore[arg-type]
         rows, length = ids.shape
@@ -92,7 +94,7 @@ class Model:
         if wanted.shape != (rows, length - 1):
             raise JitneyError(f"mask has the shape {wanted.shape}, but the result has {(rows, length - 1)}")
         network, ops = self.network(context or length), training.ops_for(backend, precision)
-        return training.sequence_logprobs(network, ops, self._weights(weights, adapter), ids, wanted)
+        return training.sequence_logprobs(network, ops, self._weights(weights, adapter), ids, wanted, bool(remat))
 
     def save(self, path: str | Path, *, weights: Weights | None = None, adapter: Adapter | None = None) -> None:
         """Writes a Hugging Face folder with its tokenizer or, for a name that ends in ".gguf", a GGUF file.

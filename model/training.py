@@ -57,16 +57,16 @@ def check_weights(weights: Weights, config: Config) -> None:
             raise JitneyError(f"the weight {name} must be an array of shape {declared[path].shape}")
 
 
-@partial(jax.jit, static_argnames=("network", "ops"))
+@partial(jax.jit, static_argnames=("network", "ops", "remat"))
 def sequence_logprobs(
-    network: Network, ops: Ops, weights: Weights, tokens: Tokens, wanted: Bool[Array, "B T-1"]
+    network: Network, ops: Ops, weights: Weights, tokens: Tokens, wanted: Bool[Array, "B T-1"], remat: bool = True
 ) -> Float[Array, "B T-1"]:
     """Of each token after the first, where it is `wanted`, and 0 elsewhere."""
     weights = jax.tree.map(_unless_packed, weights, is_leaf=lambda node: isinstance(node, Packed))
     differentiable = DifferentiableOps(inner=ops, spec=network.state_spec)
 
     def module(weights: Weights) -> Any:
-        model = Transformer(network.config, differentiable, network.long_rope, remat=True, parent=None)
+        model = Transformer(network.config, differentiable, network.long_rope, remat=remat, parent=None)
         return model.bind({"params": weights})
 
     def head(weights: Weights, hidden: Array, targets: Array, live: Array) -> Array:

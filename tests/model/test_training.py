@@ -1,6 +1,7 @@
 """`model.logprobs`: the sampler's values, the reference's gradients, and memory that does not grow with depth."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -92,7 +93,8 @@ def test_an_adapters_gradient_over_packed_weights_is_the_xla_back_ends(quantized
     weights = np.random.default_rng(0).normal(size=(2, 69))
 
     def gradient(backend):
-        return jax.grad(lambda own: (weights * quantized.logprobs(tokens, adapter=own, backend=backend)).sum())(adapter)
+        logprobs = partial(quantized.logprobs, tokens, backend=backend, remat=backend == "native")
+        return jax.jit(jax.grad(lambda own: (weights * logprobs(adapter=own)).sum()))(adapter)
 
     assert_close_trees(gradient("native"), gradient("xla"))
 
@@ -105,7 +107,7 @@ def test_the_gradient_of_dense_weights_is_the_flax_modules():
         logits = model.module().apply({"params": weights}, tokens)[0]
         return -optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).sum()
 
-    found = jax.grad(lambda weights: model.logprobs(tokens, weights=weights).sum())(model.weights)
+    found = jax.jit(jax.grad(lambda own: model.logprobs(tokens, weights=own, remat=False).sum()))(model.weights)
     assert_close_trees(found, jax.jit(jax.grad(plain))(model.weights))
 
 

@@ -22,6 +22,7 @@ def evaluate(
     model: options.ModelName,
     context: Annotated[int | None, typer.Option("--context", metavar="N", min=2, help="In tokens.")] = None,
     tokenizer: options.TokenizerPath = None,
+    adapter: options.AdapterPath = None,
     chat_template_kwargs: options.ChatTemplateKwargs = None,
     device: Annotated[
         str, typer.Option("--device", metavar="NAME", help="auto, cpu, gpu, tpu, or as for torch, cuda or cuda:N.")
@@ -52,6 +53,7 @@ def evaluate(
     own = {
         "max_length": context,
         "tokenizer": tokenizer,
+        "adapter": adapter,
         "chat_template_kwargs": options.template_arguments(chat_template_kwargs) or None,
         "backend": backend,
         "precision": precision,

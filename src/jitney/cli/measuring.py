@@ -60,7 +60,8 @@ class Measuring:
         )
         reading = Reading(join, self.text_column, self.format, self.encoding, self.exact_bytes)
         corpus = Corpus(list(map(locate, places)), self.protocol, reading)
-        models = [options.open_model(name, tokenizer=where.tokenizer, device=where.device) for name in names]
+        loading = {name: getattr(where, name) for name in ("tokenizer", "adapter", "device")}
+        models = [options.open_model(name, **loading) for name in names]
         from jitney.evaluation.plan import WindowPlan
         from jitney.evaluation.protocols import Protocol
         from jitney.evaluation.trial import Trial

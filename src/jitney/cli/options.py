@@ -27,6 +27,9 @@ TokenizerPath = Annotated[
         "--tokenizer", metavar="PATH", help="A tokenizer.json, tokenizer.model or model to take the tokenizer from."
     ),
 ]
+AdapterPath = Annotated[
+    str | None, typer.Option("--adapter", "--lora", metavar="PATH", help="Apply a PEFT folder or a LoRA GGUF file.")
+]
 Device = Annotated[
     Literal["auto", "cpu", "gpu", "tpu"],
     typer.Option("--device", help="Where to run. A device that is named never gives way to the CPU."),
@@ -68,6 +71,7 @@ class Where:
 
     context: Context = None
     tokenizer: TokenizerPath = None
+    adapter: AdapterPath = None
     device: Device = "auto"
     backend: Backend = "auto"
     precision: Precision = None
@@ -97,6 +101,7 @@ def open_session(
     model: str,
     *,
     tokenizer: str | None = None,
+    adapter: str | None = None,
     device: str = "auto",
     backend: str = "auto",
     default_context: int | None = None,
@@ -106,7 +111,8 @@ def open_session(
 
     `default_context` shortens the model's own unless a `context` is given.
     """
-    loaded = open_model(model, tokenizer=tokenizer, device="cpu" if (device, backend) == ("auto", "native") else device)
+    platform = "cpu" if (device, backend) == ("auto", "native") else device
+    loaded = open_model(model, tokenizer=tokenizer, adapter=adapter, device=platform)
     if isinstance(options.get("draft"), str) and options["draft"] != "lookup":
         options["draft"] = open_model(options["draft"])
     if default_context is not None:
@@ -116,7 +122,9 @@ def open_session(
     return Session(loaded, device=device, backend=backend, **options)
 
 
-def open_model(model: str, *, tokenizer: str | None = None, device: str = "auto") -> "Model":
+def open_model(
+    model: str, *, tokenizer: str | None = None, adapter: str | None = None, device: str = "auto"
+) -> "Model":
     """Sets JAX up for `device`, loads a model and prints its notices."""
     from jitney.model.files.locate import locate
 
@@ -125,7 +133,7 @@ def open_model(model: str, *, tokenizer: str | None = None, device: str = "auto"
         configure_jax(device)
         from jitney.model.loading import load
 
-        loaded = load(model, tokenizer=tokenizer)
+        loaded = load(model, tokenizer=tokenizer, adapter=adapter)
     for notice in loaded.notices:
         logging.getLogger("jitney").warning("%s", notice)
     return loaded

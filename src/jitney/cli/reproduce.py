@@ -34,6 +34,7 @@ def reproduce(
         bool, typer.Option("--confirm-run-unsafe-code", help="Allow an eval's tasks that run the model's code.")
     ] = False,
     tokenizer: options.TokenizerPath = None,
+    adapter: options.AdapterPath = None,
     device: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"] | None, typer.Option("--device", help="By default, the receipt's.")
     ] = None,
@@ -51,7 +52,7 @@ def reproduce(
     from jitney.evaluation.reproduce import reproduce as run
 
     moved: dict[str, Any] = {"model": model, "text": text and list(map(locate, text)), "tokenizer": tokenizer}
-    moved |= {"include_path": include_path, "confirm_run_unsafe_code": confirm_run_unsafe_code}
+    moved |= {"adapter": adapter, "include_path": include_path, "confirm_run_unsafe_code": confirm_run_unsafe_code}
     with output.progress("scored") as update:
         found = run(
             result,
