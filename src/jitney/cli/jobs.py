@@ -2,9 +2,9 @@
 
 import codecs
 import os
-import time
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -90,14 +90,19 @@ class JobOptions:
         from jitney.jobs.driver import JobDriver
         from jitney.jobs.run import rereadable, run_job
 
-        out = self.out
+        out, stdout = self.out, sys.stdout
+
+        def show(rows: str) -> None:
+            output.write(rows.replace("\r\n", "\n") if stdout.isatty() else rows, stdout)
+
         with (
+            redirect_stdout(sys.stderr),  # Ray reports a lost worker on standard output
             _resumption_noted(out),
             _progress(bar=out.fs is not None) as progress,
             rereadable(source, needed=self.engine == "ray") as source,
             JobDriver(task, executor, progress) as driver,
         ):
-            return run_job(driver, source, out, format=self.output_format, overwrite=self.overwrite, show=output.write)
+            return run_job(driver, source, out, format=self.output_format, overwrite=self.overwrite, show=show)
 
 
 def note_errors(summary: dict[str, Any]) -> None:
@@ -111,13 +116,12 @@ def exit_if_incomplete(summary: dict[str, Any]) -> None:
         raise typer.Exit(FAILED)
 
 
-def describe(status: "JobStatus", seconds: float) -> str:
-    """`seconds` have passed since the work began."""
+def describe(status: "JobStatus") -> str:
     parts = [f"{status.files_done:,} of {status.files:,} files"] * (status.files > 1) + [f"{status.rows:,} rows"]
-    if status.new_tokens and seconds:
-        parts.append(f"{status.new_tokens / seconds:,.0f} tokens/s")
+    if status.new_tokens and status.seconds:
+        parts.append(f"{status.new_tokens / status.seconds:,.0f} tokens/s")
     if status.size and (new := status.size_done - status.size_resumed) > 0:
-        left = max(0.0, status.size - status.size_done) * seconds / new
+        left = max(0.0, status.size - status.size_done) * status.seconds / new
         parts.append(f"{timedelta(seconds=round(left))} left")
     return ", ".join(parts)
 
@@ -134,13 +138,5 @@ def _resumption_noted(out: File) -> Iterator[None]:
 
 @contextmanager
 def _progress(bar: bool) -> Iterator[Callable[["JobStatus"], None]]:
-    start = None
-
-    def show(status: "JobStatus") -> None:
-        nonlocal start
-        start = start or time.monotonic()
-        share = status.size_done / status.size if status.size else None
-        update(share, describe(status, time.monotonic() - start))
-
     with output.status(bar=bar) as update:
-        yield show
+        yield lambda status: update(status.size_done / status.size if status.size else None, describe(status))

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from jitney.data.records import spelled
 
@@ -34,10 +34,11 @@ def spelling(piece: bytes) -> str:
         return repr(piece)
 
 
-def write(text: str) -> None:
+def write(text: str, stream: TextIO | None = None) -> None:
     """Writes to standard output at once: exactly for a pipe or a file, and `printable` for a terminal."""
-    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
-    sys.stdout.flush()
+    stream = stream or sys.stdout
+    stream.write(printable(text) if stream.isatty() else text)
+    stream.flush()
 
 
 def note(message: str) -> None:

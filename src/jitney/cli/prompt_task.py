@@ -23,7 +23,7 @@ from jitney.engine.settings import CONSTRAINTS, Settings
 from jitney.jobs import identity
 from jitney.jobs.journal import Header
 from jitney.jobs.tally import Tally, record_term
-from jitney.jobs.task import OutputBlock, WorkerReport
+from jitney.jobs.task import OutputBlock, WorkerReport, chunks
 from jitney.jobs.templates import TEMPLATE_FIELDS, template_arguments, template_date
 from jitney.model.errors import JitneyError
 from jitney.session import Session
@@ -33,6 +33,7 @@ BATCH_SIZE = 8
 # Batches to a block, in which a turn that ends makes room for the next. Where the batch can change a bit, a block is
 # written whole, and so is what a kill loses.
 BLOCK_BATCHES, WHOLE_BLOCK_BATCHES = 64, 8
+BLOCK_CHARACTERS = 2**24
 COLUMNS = {"format_version": "int64", "id": None, "sample": "int64", "text": "string", "error": "string"}
 _SOURCES = ("prompt", "messages", "text")
 
@@ -133,12 +134,12 @@ class PromptWorker:
         return WorkerReport(self._name, self._identity, reads, self._session.route, dict(self._spent))
 
     def blocks(self, records: Iterable[tuple[int, Record]], done: int, name: str) -> Iterator[OutputBlock]:
-        is_invariant, settings, records = self._session.shape_invariant, self._settings, iter(records)
+        is_invariant, settings = self._session.shape_invariant, self._settings
         if name:  # or the same rows of a folder's files would all draw the same noise
             digest = hashlib.sha256(ascii((settings.seed, name)).encode()).digest()
             settings = replace(settings, seed=int.from_bytes(digest[:8]))
         size = self._task.rows_in(BLOCK_BATCHES if is_invariant else WHOLE_BLOCK_BATCHES, self._batch_size)
-        while block := list(itertools.islice(records, size)):
+        for block in chunks(records, size, BLOCK_CHARACTERS):
             if not is_invariant:
                 self._session.forget_prefix()  # a resumed job starts with an empty cache
             width = min(self._batch_size or BATCH_SIZE, bucket(len(block) * self._task.samples))

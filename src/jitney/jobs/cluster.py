@@ -6,7 +6,6 @@ can be lost, and Ray's own retries are all that a lost one needs.
 
 import logging
 import math
-import os
 import pickle
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,17 +18,16 @@ import numpy as np
 
 from jitney.data.records import Record
 from jitney.jobs.journal import Header
+from jitney.jobs.ray_start import joined_cluster
 from jitney.jobs.source import UnreadableInput
 from jitney.jobs.tally import Tally
-from jitney.jobs.task import FAR_ALONG, Event, RowWorker, Share, Task
+from jitney.jobs.task import FAR_ALONG, Event, RowWorker, Share, Task, chunks
 from jitney.model.errors import ComputeError, JitneyError
 
 CHUNK_CHARACTERS = 2**14  # for a CPU, where it is some seconds of a small model's work
 ACCELERATOR_CHUNKS = 32  # of those make one for a GPU or TPU
 READERS = 2
 READ_AHEAD_BYTES = 2**28
-# For a cluster that is started here. It listens on loopback only, which is Ray's default on macOS.
-_OWN_CLUSTER = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 Batch = dict[str, np.ndarray]
 
@@ -47,14 +45,11 @@ class RayExecutor:
     threads: int | None = None
 
     def __call__(self, task: Task, earlier: Header | None, shares: Sequence[Share]) -> Generator[Event, None, None]:
-        with _cluster() as ray:
+        with joined_cluster() as ray:
             try:
-                for batch in self._pipeline(ray, task, earlier, shares).iter_batches(
-                    batch_size=None, prefetch_batches=0
-                ):
-                    for event, notices in map(pickle.loads, batch["event"]):
-                        for notice in notices:
-                            logging.getLogger("jitney").warning("%s", notice)
+                pipeline = self._pipeline(ray, task, earlier, shares)
+                for batch in pipeline.iter_batches(batch_size=None, prefetch_batches=0):
+                    for event in _unpacked(batch):
                         if isinstance(event, Exception) and not isinstance(event, UnreadableInput):
                             raise event
                         yield event
@@ -73,8 +68,7 @@ class RayExecutor:
         context.enable_progress_bars = context.print_on_execution_start = False
         count, threads, resources = self.share_out([node["Resources"] for node in ray.nodes() if node["Alive"]])
         scale = 1 if resources.keys() == {"num_cpus"} else ACCELERATOR_CHUNKS
-        # The first item only asks a worker what it is.
-        items = [{"share": pickle.dumps(share)} for share in (None, *shares)]
+        items = _items(shares)
         return (
             ray.data.from_items(items, override_num_blocks=len(items))
             .map_batches(
@@ -87,7 +81,7 @@ class RayExecutor:
             .map_batches(
                 _ChunkWorker,
                 fn_constructor_args=[task, earlier, threads],
-                batch_size=None,
+                batch_size=1,  # with a GPU, Ray insists on a number
                 compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=2),
                 **resources,
             )
@@ -109,33 +103,9 @@ class RayExecutor:
         return count, self.threads or max(1, int(each)), {"num_cpus": int(each) or math.floor(each * 100) / 100}
 
 
-@contextmanager
-def _cluster() -> Iterator[Any]:
-    """The one that `RAY_ADDRESS` names, or that runs on this machine, or else a new one."""
-    is_own = "RAY_ADDRESS" not in os.environ and not os.path.exists(_latest_cluster())
-    for name, value in _OWN_CLUSTER.items() if is_own else ():
-        os.environ.setdefault(name, value)
-    try:
-        import ray
-        import ray.data
-    except ImportError:
-        raise JitneyError("--engine ray needs Ray: pip install 'jitney[ray]'") from None
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
-    try:
-        ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise JitneyError(f"cannot join the Ray cluster: {error}") from error
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
-
-
-def _latest_cluster() -> str:
-    """Where `ray start` leaves its address."""
-    return os.path.join(
-        os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster"
-    )
+def _items(shares: Sequence[Share]) -> list[dict[str, bytes]]:
+    """The first only asks a worker what it is."""
+    return [{"share": pickle.dumps(share)} for share in (None, *shares)]
 
 
 def _read(batch: Batch, most_rows: int, most_characters: int) -> Iterator[Batch]:
@@ -145,7 +115,7 @@ def _read(batch: Batch, most_rows: int, most_characters: int) -> Iterator[Batch]
             return
         try:
             yield (source := share.input.surveyed())
-            for records in _chunks(source.records(share.done), most_rows, most_characters):
+            for records in chunks(source.records(share.done), most_rows, most_characters):
                 yield _Chunk(source.name, records)
         except UnreadableInput as error:
             yield error
@@ -154,20 +124,18 @@ def _read(batch: Batch, most_rows: int, most_characters: int) -> Iterator[Batch]
 
     with _heard() as notices:
         for share in map(pickle.loads, batch["share"]):
-            yield from (_packed(event, notices) for event in events(share))
+            yield from (_packed(parcel, notices) for parcel in _parcels(events(share)))
 
 
-def _chunks(records: Iterable[tuple[int, Record]], rows: int, characters: int) -> Iterator[list[tuple[int, Record]]]:
-    """Where one ends depends only on where it starts, so a resumed job forms the same."""
-    chunk, size = [], 0
-    for number, record in records:
-        chunk.append((number, record))
-        size += len(repr(record.fields))
-        if len(chunk) >= rows or size >= characters:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+def _parcels(events: Iterable[Event | _Chunk]) -> Iterator[list[Event | _Chunk]]:
+    """One chunk each. The other events go with a neighbour, since Ray's cost is by the parcel."""
+    parcel: list[Event | _Chunk] = []
+    for event in events:
+        if isinstance(event, _Chunk) and any(isinstance(other, _Chunk) for other in parcel):
+            yield parcel
+            parcel = []
+        parcel.append(event)
+    yield parcel
 
 
 class _ChunkWorker:
@@ -176,15 +144,16 @@ class _ChunkWorker:
     def __init__(self, task: Task, earlier: Header | None, threads: int | None) -> None:
         self._task, self._earlier, self._threads = task, earlier, threads
 
-    def __call__(self, batch: Batch) -> Iterator[Batch]:
-        for event, earlier_notices in map(pickle.loads, batch["event"]):
-            with _heard() as notices:
-                try:
-                    worker = self._worker  # whatever comes first, so that all workers load at once
-                    event = _worked(worker, event) if isinstance(event, _Chunk) else event
-                except (JitneyError, ComputeError) as error:
-                    event = error
-                yield _packed(event, notices, earlier_notices)
+    def __call__(self, batch: Batch) -> Batch:
+        events: list[Event | Exception] = []
+        with _heard() as notices:
+            try:
+                worker = self._worker
+                for event in _unpacked(batch):
+                    events.append(_worked(worker, event) if isinstance(event, _Chunk) else event)
+            except (JitneyError, ComputeError) as error:
+                events.append(error)
+            return _packed(events, notices)
 
     @cached_property
     def _worker(self) -> RowWorker:
@@ -212,7 +181,15 @@ def _heard() -> Iterator[BufferingHandler]:
         logger.propagate = propagate
 
 
-def _packed(event: object, heard: BufferingHandler, earlier: Sequence[str] = ()) -> Batch:
-    notices = [*earlier, *dict.fromkeys(record.getMessage() for record in heard.buffer)]
+def _packed(events: Sequence[object], heard: BufferingHandler) -> Batch:
+    notices = list(dict.fromkeys(record.getMessage() for record in heard.buffer))
     heard.flush()
-    return {"event": np.array([pickle.dumps((event, notices))], object)}
+    return {"parcel": np.array([pickle.dumps((events, notices))], object)}
+
+
+def _unpacked(batch: Batch) -> Iterator[Any]:
+    """The events. Their notices are given again here."""
+    for events, notices in map(pickle.loads, batch["parcel"]):
+        for notice in notices:
+            logging.getLogger("jitney").warning("%s", notice)
+        yield from events

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ class JobStatus:
     files_done: int = 0
     rows: int = 0
     new_tokens: int = 0
+    seconds: float = 0  # since the model was loaded
 
 
 class JobDriver:
@@ -38,7 +40,7 @@ class JobDriver:
         self.task, self._executor, self._progress = task, executor, progress
         self.resumed = 0
         self.failed: list[dict[str, str]] = []
-        self._status = JobStatus()
+        self._status, self._began = JobStatus(), time.monotonic()
         self._reports: dict[str, WorkerReport] = {}
         self._events: Generator[Event, None, None] | None = None
 
@@ -54,7 +56,7 @@ class JobDriver:
         self._events = self._executor(self.task, earlier, shares)
         report = next(self._events)
         assert isinstance(report, WorkerReport)
-        self._reports[report.worker] = report
+        self._reports[report.worker], self._began = report, time.monotonic()
         for target in targets:
             target.refuse_to_replace(map(locate, report.reads))
         return report.identity
@@ -147,4 +149,4 @@ class JobDriver:
     def _advance(self, **more: float) -> None:
         self._status = replace(self._status, **{name: getattr(self._status, name) + more[name] for name in more})
         if self._progress:
-            self._progress(self._status)
+            self._progress(replace(self._status, seconds=time.monotonic() - self._began))

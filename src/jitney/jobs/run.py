@@ -110,7 +110,7 @@ def _to_stream_at_the_end(
         outcome = _to_file(driver, source, target, overwrite=False)
         with open(target.file.path, encoding="utf-8", newline="") as rows:
             for line in rows:
-                show(line.replace("\r\n", "\n") if sys.stdout.isatty() else line)
+                show(line)
     return outcome
 
 

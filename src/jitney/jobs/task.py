@@ -87,6 +87,19 @@ def run_here(task: Task, earlier: Header | None, shares: Sequence[Share]) -> Gen
             yield None
 
 
+def chunks(records: Iterable[tuple[int, Record]], rows: int, characters: int) -> Iterator[list[tuple[int, Record]]]:
+    """Runs of about so many rows or characters. One ends by where it starts, so a resumed job forms the same."""
+    chunk, size = [], 0
+    for number, record in records:
+        chunk.append((number, record))
+        size += len(repr(record.fields))
+        if len(chunk) >= rows or size >= characters:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
     """Strict JSON in ASCII, so that no reader ends a line early and no terminal acts on it."""
     return "".join(f"{_strict(row)}\n" for row in rows).encode()

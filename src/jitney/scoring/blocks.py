@@ -4,9 +4,10 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ MOST_NLL = 709.0  # for each token, beyond which a perplexity is too large for a
 @dataclass(frozen=True)
 class PreparedRow:
     number: int  # in the whole input, from 0
-    record: Record
+    record: Record  # without its fields, of which a block of truncated rows would hold gigabytes
+    digest: int  # of those fields
     copied: dict[str, Any]  # the id and the kept columns
     encoded: Encoded | None
     error: str | None = None
@@ -44,7 +46,7 @@ class PreparedRow:
             truncated=int(bool(self.encoded and self.encoded.truncated)),
             tokens=sum(len(span.tokens) - span.first for span in spans),
             logprob=Fraction(logprob),
-            records=record_term(self.number, self.record),
+            records=self.digest,
             ids=digest_term(self.number, [(span.first, span.tokens) for span in spans]),
         )
 
@@ -103,15 +105,16 @@ class RowScorer(Run):
         for name in record.fields if o.keep_columns == "all" else o.keep_columns:
             if record.has(name) and not str(name).casefold() == id_column.casefold() == "id":
                 copied[self._name_of_copy(name)] = record.get(name)
+        prepared = partial(PreparedRow, number, replace(record, fields={}), record_term(number, record), copied)
         try:
             if record.problem:
                 raise JitneyError(record.problem)
             for name in [*filter(None, [o.id_column]), *(() if o.keep_columns == "all" else o.keep_columns)]:
                 if not record.has(name):
                     raise JitneyError(f"the row has no field {name!r}; it has {record.listed()}")
-            return PreparedRow(number, record, copied, self._encoder.encode(record))
+            return prepared(self._encoder.encode(record))
         except JitneyError as error:
-            return PreparedRow(number, record, copied, None, str(error))
+            return prepared(None, str(error))
 
     def _name_of_copy(self, name: str) -> str:
         if name == "perplexity":  # many corpora have one from another model

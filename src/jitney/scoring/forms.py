@@ -68,7 +68,7 @@ class RowEncoder:
             prefix_contexts=bool(o.prefix_contexts),
             keeps_join=not self.format_1,
             most_context=o.context + 2,
-            most_scored=None if counts_all else o.context + COUNTED_PAST,
+            most_scored=None if counts_all else o.context + (COUNTED_PAST if o.long == "error" else 2),
             with_offsets=o.token_logprobs or o.word_logprobs,
         )
 
@@ -113,7 +113,10 @@ class RowEncoder:
         else:
             n_bytes = sum(map(len, map(self.tokenizer.token_bytes, scored)))
         offsets = pair.offsets[: len(scored)] or None
-        return Encoded(spans, n_bytes, offsets, is_long and long == "truncate", text, start)
+        is_cut = is_long and long == "truncate"
+        if is_cut and text and offsets:
+            text = text[: offsets[-1][1] + 1]  # one character more tells whether the last word is whole
+        return Encoded(spans, n_bytes, offsets, is_cut, text, start)
 
     def _too_long(self, count: str) -> JitneyError:
         return JitneyError(

@@ -1,8 +1,11 @@
 """Jobs with an output for each input file."""
 
 import fcntl
+import itertools
 import json
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
@@ -141,5 +144,13 @@ def test_a_folder_job_is_reproduced_from_its_summary_or_its_folder(own, unbroken
 
 def test_progress_covers_the_whole_job_and_counts_only_new_work_in_its_rate(corpus, out):
     status = JobStatus(size=1000, size_done=400, size_resumed=300, files=10, files_done=4, rows=1200, new_tokens=5000)
-    assert jobs.describe(status, 20) == "4 of 10 files, 1,200 rows, 250 tokens/s, 0:02:00 left"
+    assert jobs.describe(replace(status, seconds=20)) == "4 of 10 files, 1,200 rows, 250 tokens/s, 0:02:00 left"
     assert "3 of 3 files, 18 rows" in score(corpus, f"{out}/").err
+
+
+def test_the_first_rate_counts_the_time_of_the_first_block(corpus, out, monkeypatch):
+    shown, clock = [], itertools.count(step=10)
+    monkeypatch.setattr("jitney.jobs.driver.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(jobs, "describe", lambda status: shown.append(status) or "")
+    score(corpus, f"{out}/")
+    assert shown[0].new_tokens and shown[0].seconds == 10

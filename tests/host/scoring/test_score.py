@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import tracemalloc
 from dataclasses import replace
 
 import jax
@@ -108,3 +109,14 @@ def test_8192_tokens_of_a_large_vocabulary_need_under_a_gigabyte(backend):
 
 def test_a_full_token_budget_holds_no_array_of_tokens_by_vocabulary():
     assert temporaries(XlaOps("exact"), 16, 512, chunk=512, head_chunk=32) < 10**9 < 16 * 512 * 151_936 * 4
+
+
+def test_a_block_of_truncated_rows_does_not_hold_their_texts():
+    size, options = 2**20, {"context": 16, "long": "truncate", "word_logprobs": True, "batch_size": 4}
+    session = jitney.Session(model())
+    expected = jitney.score(session, ["the " * 20], **options)[0]["words"]
+    tracemalloc.start()
+    rows = jitney.score(session, ("the " * (size // 4) for _ in range(32)), **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows[-1]["words"] == expected and peak < 8 * size

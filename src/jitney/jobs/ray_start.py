@@ -1,0 +1,44 @@
+"""Joins a Ray cluster, or starts one that stays on this machine."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from jitney.model.errors import JitneyError
+
+
+@contextmanager
+def joined_cluster() -> Iterator[Any]:
+    """Ray, joined to the cluster that `RAY_ADDRESS` names, or that `ray start` runs here, or else to a new one."""
+    address = os.environ.get("RAY_ADDRESS") or ("auto" if os.path.exists(_latest_cluster()) else "local")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # Ray's core reports Ray Data's own habits as errors
+    if address == "local":
+        # It then listens on loopback only, as it does on macOS. Ray reads this when it is imported.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    try:
+        import ray
+        import ray.data
+    except ImportError:
+        raise JitneyError("--engine ray needs Ray: pip install 'jitney[ray]'") from None
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    try:
+        # Without a dashboard, the API server only gathers usage statistics. It asks the clouds' metadata addresses
+        # where it is even if they are off, and no option of Ray's leaves it out.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise JitneyError(f"cannot join the Ray cluster: {error}") from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _latest_cluster() -> str:
+    """Where `ray start` leaves its address."""
+    temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    return os.path.join(temporary, "ray", "ray_current_cluster")
