@@ -69,7 +69,7 @@ def attend(ops, heads, starts, counts, width):
     cases(
         [(WINDOWED, "exact")],
         [
-            (Heads(3, 1, 128, 128), "fast"),
+            (Heads(3, 1, 80, 80), "fast"),
             (Heads(2, 2, 6, 6, window=5), "exact"),
             (Heads(3, 1, 576, 512, latent=True), "exact"),
             (Heads(3, 1, 40, 24, latent=True), "fast"),

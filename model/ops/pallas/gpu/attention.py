@@ -1,6 +1,5 @@
 """Paged attention, for decoding, verification and prefill alike."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -36,7 +35,7 @@ def attend(
     """Gives the first `used` queries of each tile. Without `values`, they are the keys' first `value_size` channels.
 
     Wide heads do not fit a multiprocessor, so keys stream through in chunks of channels, with those of the queries,
-    and each chunk of the values has blocks of its own.
+    and each chunk of the values has blocks of its own. Each split's weighed values are rounded to the cache's type.
     """
     pools = [keys, keys if values is None else values]
     if any(pool.shape[-1] % _DEPTH for pool in pools):
@@ -44,11 +43,12 @@ def attend(
         pools = [padded(pool[sight.layer], _DEPTH) for pool in pools]
         queries, sight = padded(queries, _DEPTH), sight._replace(layer=jnp.zeros_like(sight.layer))
     (tiles, groups, _, size), pages, dtype = queries.shape, keys.shape[2], keys.dtype
-    parts, stored, channels = jnp.stack(mosaic.terms(queries, mode)), round_up(used, 8), round_up(value_size, _DEPTH)
-    key_width, value_width = math.gcd(size, 256 // dtype.itemsize), math.gcd(channels, 128)
+    stored, channels = round_up(used, 8), round_up(value_size, _DEPTH)
+    parts = mosaic.terms(queries.reshape(-1, QUERIES, size)[:, :stored], mode)
+    key_width, value_width = _chunk_width(size, 256 // dtype.itemsize), _chunk_width(channels, 128)
     chunks, converts_keys = size // key_width, dtype != jnp.bfloat16
 
-    def attention(queries: Ref, keys: Ref, values: Ref, sight: Sight, tops: Ref, totals: Ref, results: Ref) -> None:
+    def attention(parts: Ref, keys: Ref, values: Ref, sight: Sight, tops: Ref, totals: Ref, results: Ref) -> None:
         tile, group, piece = (lax.axis_index(axis) for axis in ("tile", "group", "piece"))
         split, value_chunk = lax.rem(piece, _SPLITS), lax.div(piece, _SPLITS)
         start, end, row = sight.start[tile], sight.end[tile], lax.div(tile, tiles // sight.table.shape[0])
@@ -76,10 +76,9 @@ def attend(
         ) -> Any:
             def fetch_keys(step: Array, stage: Array, barrier: Ref) -> None:
                 chunk = lax.rem(step, chunks)
-                source = queries.at[
-                    :, pl.ds((tile * groups + group) * QUERIES, QUERIES), pl.ds(chunk * key_width, key_width)
-                ]
-                plgpu.copy_gmem_to_smem(source, query_ring.at[stage], barrier)
+                for index, part in enumerate(parts):  # the rest of the tile is stale, and sees nothing
+                    source = part.at[tile * groups + group, :, pl.ds(chunk * key_width, key_width)]
+                    plgpu.copy_gmem_to_smem(source, query_ring.at[stage, index, pl.ds(0, stored)], barrier)
                 fetch_pages(keys, lax.div(step, chunks), chunk, key_ring.at[stage], barrier)
 
             def fetch_values(block: Array, stage: Array, barrier: Ref) -> None:
@@ -126,7 +125,7 @@ def attend(
             mosaic.shared((_STAGES, _BLOCK, value_width), dtype, value_width),
             mosaic.shared((len(parts), _BLOCK, key_width), jnp.bfloat16, key_width) if converts_keys else None,
             mosaic.shared((len(parts), _BLOCK, value_width), jnp.bfloat16, value_width),
-            plgpu.Barrier(num_arrivals=copies + 1, num_barriers=_STAGES),
+            plgpu.Barrier(num_arrivals=copies + len(parts), num_barriers=_STAGES),
             plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
         )
 
@@ -135,7 +134,7 @@ def attend(
             tops[split, tile, group], totals[split, tile, group] = top, total
 
         def store(buffer: Ref) -> None:
-            buffer[...] = mixed
+            buffer[...] = mixed.astype(dtype)
             plgpu.commit_smem()
             place = results.at[
                 (split * tiles + tile) * groups + group, :, pl.ds(value_chunk * value_width, value_width)
@@ -143,15 +142,19 @@ def attend(
             plgpu.copy_smem_to_gmem(buffer.at[pl.ds(0, stored)], place)
             plgpu.wait_smem_to_gmem(0)
 
-        pl.run_scoped(store, mosaic.shared(mixed.shape, jnp.float32, value_width))
+        pl.run_scoped(store, mosaic.shared(mixed.shape, dtype, value_width))
 
     sums = jax.ShapeDtypeStruct((_SPLITS, tiles, groups, QUERIES), jnp.float32)
-    results = (sums, sums, jax.ShapeDtypeStruct((_SPLITS * tiles * groups, stored, channels), jnp.float32))
-    grid = {"group": groups, "tile": tiles, "piece": _SPLITS * channels // value_width}
+    results = (sums, sums, jax.ShapeDtypeStruct((_SPLITS * tiles * groups, stored, channels), dtype))
+    grid = {"group": groups, "piece": _SPLITS * channels // value_width, "tile": tiles}
     flat = [pool.reshape(-1, *pool.shape[3:]) for pool in pools]
-    top, total, mixed = mosaic.launch(attention, mode, results, grid)(parts.reshape(len(parts), -1, size), *flat, sight)
-    mixed = mixed.reshape(_SPLITS, tiles, groups, stored, channels)
+    top, total, mixed = mosaic.launch(attention, mode, results, grid)(parts, *flat, sight)
+    mixed = mixed.reshape(_SPLITS, tiles, groups, stored, channels).astype(jnp.float32)
     return Partials(top[..., :used, None], total[..., :used, None], mixed[..., :used, :value_size])
+
+
+def _chunk_width(channels: int, most: int) -> int:
+    return max(width for width in range(_DEPTH, most + 1, _DEPTH) if channels % width == 0)
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> Array:

@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, Int
 
 from jitney.model.ops.pallas.gpu import mosaic
 from jitney.model.ops.pallas.gpu.mosaic import BY_ROW, ROWS, Pipeline, Ref
-from jitney.model.ops.pallas.tiles import Mode, rounded, slab_reader
+from jitney.model.ops.pallas.tiles import Mode, round_up, rounded, slab_reader
 from jitney.model.weights.slabs import BLOCK_COLUMNS, SLAB, Slabs
 
 _FLOAT_COLUMNS = 128  # in a step of the pipeline
-_BLOCKS_WANTED = 256  # about two for each multiprocessor
+_BLOCKS_WANTED = 256  # about two for each multiprocessor, so that all run at once
 _MOST_SPLITS = 8
 _FEW_TOKENS = 32  # up to here each split has blocks of its own
 _SHARED_BYTES = 110_000  # two blocks then share a multiprocessor
@@ -24,7 +24,7 @@ _SHARED_BYTES = 110_000  # two blocks then share a multiprocessor
 
 def tile_height(tokens: int, grouped: bool, mode: Mode) -> int:
     """Tokens in a tile. With few, fewer are copied in and out, and the product is as wide as ever."""
-    return min(max(8, pl.next_power_of_2(tokens)), _product_width(mode))
+    return round_up(pl.cdiv(tokens, pl.cdiv(tokens, _product_width(mode))), 8)
 
 
 def _product_width(mode: Mode) -> int:
@@ -37,11 +37,12 @@ def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"]
 
     K is cut into splits by the weight's shape alone, and their sums are added in order. With few tokens the splits run
     side by side, to give every multiprocessor work, and XLA adds them. Otherwise one block does. The bits are the same.
+    Every tile reads the weights. Those that read the same ones are neighbours in the grid, so as to share the cache.
     """
     (tokens, columns), outputs, coding = x.shape, weights.codes.shape[1], weights.coding
     height, width = tokens // len(owners), BLOCK_COLUMNS if coding else _FLOAT_COLUMNS
     steps = columns // width
-    split_steps = pl.cdiv(steps, min(_MOST_SPLITS, pl.cdiv(_BLOCKS_WANTED, outputs // ROWS)))
+    split_steps = pl.cdiv(steps, min(max(1, _BLOCKS_WANTED * ROWS // outputs), _MOST_SPLITS))
     splits = pl.cdiv(steps, split_steps)
     side_by_side = splits if tokens <= _FEW_TOKENS else 1
     block_steps = split_steps * (splits // side_by_side)

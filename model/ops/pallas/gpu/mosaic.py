@@ -1,6 +1,7 @@
 """What the GPU kernels share: launching, loading registers, pipelining, and float32 products on 16-bit tensor cores."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ _WHOLE = ((),) if "idx" in inspect.signature(plgpu.load).parameters else ()  # J
 def launch(
     body: Callable[..., None], mode: Mode, results: Any, grid: dict[str, int], scratch: Sequence[Any] = ()
 ) -> Callable[..., Any]:
-    """Each point of the grid is one block of 128 threads."""
+    """Each point of the grid is one block of 128 threads. Only its last axis may be longer than 65,535."""
     interpret = None
     if mode.interpret:
         from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
@@ -44,7 +45,7 @@ def launch(
 def shared(shape: tuple[int, ...], dtype: DTypeLike, columns: int) -> Any:
     """Shared memory that can be sliced at multiples of `columns`, swizzled so that its banks do not conflict."""
     size = jnp.dtype(dtype).itemsize
-    width = min(columns, 128 // size)
+    width = math.gcd(columns, 128 // size)
     return plgpu.SMEM(
         shape, dtype, transforms=(plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * size))
     )

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jitney.model.ops.pallas.gpu import mosaic
 from jitney.model.ops.pallas.gpu.mosaic import BY_COLUMN, BY_ROW, ROWS, Ref
-from jitney.model.ops.pallas.tiles import DeltaSteps, Mode, padded
+from jitney.model.ops.pallas.tiles import DeltaSteps, Mode, padded, rounded
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -41,9 +41,10 @@ def delta_rule(
         def step(token: Array, memory: Array) -> Array:
             query, key = (spread(mosaic.load(x.at[head, token], BY_COLUMN), axis=1) for x in steps[:2])
             value, fade, strength = (mosaic.load(x.at[head, token, channels], BY_ROW) for x in steps[2:])
-            memory *= spread(fade)
-            memory += key * spread((value - (key * memory).sum(1)) * strength)
-            read[head, token, channels] = (query * memory).sum(1)
+            # Where two products are added, the compiler would choose anew for each shape which one to fuse.
+            memory = rounded(memory * spread(fade))
+            memory += key * spread((value - rounded(key * memory).sum(1)) * strength)
+            read[head, token, channels] = rounded(query * memory).sum(1)
             if keep_each:
                 memories[head, token, channels] = memory
             return memory
@@ -56,7 +57,6 @@ def delta_rule(
         jax.ShapeDtypeStruct(shape, jnp.float32)
         for shape in (steps.values.shape, (heads, tokens if keep_each else 1, *memory.shape[1:]))
     ]
-    read, memories = mosaic.launch(delta_rule, mode, results, {"head": heads, "channels": memory.shape[1] // ROWS})(
-        memory, steps
-    )
+    grid = {"channels": memory.shape[1] // ROWS, "head": heads}
+    read, memories = mosaic.launch(delta_rule, mode, results, grid)(memory, steps)
     return read[..., :value_size], memories[..., :value_size, :key_size].swapaxes(2, 3)
