@@ -77,7 +77,11 @@ def processed(
             states = _updated(processors, own.states, tokens, own.lengths, length)
         for at, processor in enumerate(processors):
             state = [states[at]] if at in states else []
-            values = jnp.asarray(processor(values, tokens, length, *state), jnp.float32)
+            try:
+                values = jnp.asarray(processor(values, tokens, length, *state), jnp.float32)
+            except TypeError as error:
+                form = f"f(logits, tokens, length{', state' * len(state)})"
+                raise JitneyError(f"a processor must be an {form} that jax.jit can trace: {error}") from error
             if values.shape != logits.shape[2:]:
                 raise JitneyError(f"a processor returned shape {values.shape} for logits of shape {logits.shape[2:]}")
         return values

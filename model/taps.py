@@ -205,7 +205,10 @@ def _call(function: Partial, x: Array, position: Array) -> Array:
 
 
 def _check(name: str, function: Partial, shape: tuple[int, ...]) -> None:
-    result = jax.eval_shape(_call, function, jax.ShapeDtypeStruct(shape, jnp.float32), np.int32(0))
+    try:
+        result = jax.eval_shape(_call, function, jax.ShapeDtypeStruct(shape, jnp.float32), np.int32(0))
+    except TypeError as error:
+        raise JitneyError(f"the edit of {name} must be an f(x, position) that jax.jit can trace: {error}") from error
     if getattr(result, "shape", None) != shape:
         found = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
         raise JitneyError(f"the edit of {name} is given one position's value, of shape {shape}, but returns {found}")

@@ -25,7 +25,7 @@ from jitney.engine.results import ForwardPass, Route, Scores, Span, Turn
 from jitney.engine.scoring import forward
 from jitney.engine.scoring.scorer import Scorer
 from jitney.engine.scoring.spans import span_of
-from jitney.engine.settings import checked_processors, for_each_prompt, says_stop, whole
+from jitney.engine.settings import checked_processors, for_each_prompt, whole
 from jitney.engine.trace import Trace
 from jitney.model.adapters.adapter import Adapter, factors_for
 from jitney.model.adapters.factors import factors_in
@@ -206,9 +206,7 @@ class Session:
         `on_logits(index, logits)` is given the logits that predict each scored token. Returning False stops there.
         """
         span, scorer = span_of(self._engine, sequence), self.scorer(top_logprobs, edits)
-        if on_logits is None:
-            return scorer.score([span], 1)[0]
-        return scorer.until_stopped(span, lambda index, logits: not says_stop(on_logits(index, logits)))
+        return scorer.score([span], 1)[0] if on_logits is None else scorer.until_stopped(span, on_logits)
 
     def score_many(
         self,

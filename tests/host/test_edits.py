@@ -134,4 +134,7 @@ def test_mistakes_are_named_before_anything_runs():
         session.generate([5], edits={"blocks.1.resid_post": push})
     with pytest.raises(JitneyError, match=r"has 21 tokens; with a context of 20 it must have from 1 to 20$"):
         session.forward(ids(21))
+    for edit in (lambda x: x, lambda x, position: x if position else 0 * x):
+        with pytest.raises(JitneyError, match=rf"edit of {LAST} must be an f\(x, position\)"):
+            session.forward(PROMPT, edits={LAST: edit})
     assert session.forward(PROMPT).tokens == PROMPT

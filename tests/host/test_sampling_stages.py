@@ -67,6 +67,7 @@ def test_settings_survive_a_round_trip_and_minus_one_is_a_fresh_seed():
         ({"logit_bias": {7: 1, "7": 2}}, "token 7 twice"),
         ({"logit_bias": [1.0, 2.0]}, "maps token ids"),
         ({"presence_penalty": "1"}, "presence_penalty"),
+        ({"processors": lambda ids, scores: scores}, r"must be an f\(logits, tokens, length\)"),
     ],
 )
 def test_bad_values_are_named(settings, message):

@@ -146,6 +146,7 @@ def test_a_row_with_no_token_left_fails_alone():
         ({"json_schema": {"type": "integer", "minimum": 2**63}}, "cannot be enforced.*minimum"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "cannot be enforced.*use anyOf"),
         ({"json_schema": {"$ref": "#"}}, "cannot be enforced: no token"),
+        ({"json_schema": {"name": "person", "strict": True, "schema": PERSON}}, "OpenAI's wrapper"),
         ({"json_schema": False}, "cannot be enforced: Unsatisfiable"),
         ({"json_schema": '{"type": "object"}'}, "must be a dict, not str"),
         ({"json_schema": {"enum": [{1}]}}, "is not JSON"),
@@ -247,6 +248,14 @@ def test_a_matcher_that_followed_wrong_drafts_answers_as_a_fresh_one(grammar):
 def test_a_processor_cannot_bring_back_what_the_grammar_forbids_on_xla():
     turn = session_of(backend="xla").generate([5], regex=LETTER, processors=lambda logits, *_: jnp.zeros_like(logits))
     assert re.fullmatch(LETTER, turn.text)
+
+
+@pytest.mark.exhaustive
+def test_devices_with_memory_of_their_own_get_the_same_masks():
+    session = session_of(mesh="data=2")
+    options = MANY | {"regex": [LETTER, "[a-z]{5}", None], "temperature": 0, "batch_size": 4}
+    found, expected = (each.generate_many([ids(5)] * 3, **options) for each in (session, session_of()))
+    assert [turn.tokens for turn in found] == [turn.tokens for turn in expected] and re.fullmatch(LETTER, found[0].text)
 
 
 def test_the_flags(tmp_path):

@@ -7,6 +7,7 @@ from jitney.model.errors import JitneyError
 # As `json.dumps` writes. Where whitespace is free, small models fill their budget with it, and no key is ever forced.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _EXACT = 2**53  # llguidance reads numbers as float64
+_WRAPPER = {"name", "description", "strict", "schema"}
 _SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
@@ -17,6 +18,10 @@ _REAL_DATE = [{"pattern": "^0{0,3}[1-9]"}, {"pattern": f"^(({_LEAP_YEAR})-|.{{5}
 
 def enforceable(schema: Any) -> dict[str, Any]:
     """A schema whose grammar allows only what `schema` does."""
+    if isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER:
+        raise _refusal(
+            "this is OpenAI's wrapper, which as a schema allows anything; pass what is under its key 'schema'"
+        )
     whole = _tightened(schema if isinstance(schema, dict) else {"allOf": [schema]})
     style = whole.get("x-guidance", {})
     return whole | {"x-guidance": JSON_STYLE | style if isinstance(style, dict) else style}

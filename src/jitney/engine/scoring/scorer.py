@@ -18,6 +18,7 @@ from jitney.engine.results import Scores, Span
 from jitney.engine.scoring.batcher import Batcher, ScoredPiece
 from jitney.engine.scoring.budget import fitting_rows, token_budget
 from jitney.engine.scoring.spans import checked_span
+from jitney.engine.settings import says_stop
 from jitney.model.ops.base import Precision
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ class Scorer:
         indices = itertools.count(span.first)
         with closing(self.walk(span)) as chunks:
             for found, logits in chunks:
-                stop = next((at for at, row in enumerate(logits) if on_logits(next(indices), row) is False), None)
+                stop = next((at for at, row in enumerate(logits) if says_stop(on_logits(next(indices), row))), None)
                 parts.append(found if stop is None else jax.tree.map(itemgetter(slice(stop + 1)), found))
                 if stop is not None:
                     break
