@@ -79,7 +79,7 @@ def flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     """The steps of one such part, as tokenizer.json writes it."""
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    children = next(
+    children: list[Any] = next(
         (step[key] for key in ("normalizers", "pretokenizers", "processors", "decoders") if key in step), []
     )
     return [leaf for child in children for leaf in flattened(child)]

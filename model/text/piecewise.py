@@ -50,12 +50,12 @@ class _Window(NamedTuple):
     def end(self) -> int:
         return self.start + len(self.text)
 
-    def index(self, position: int) -> int:
-        """Of the first token that starts at `position` or later."""
+    def token_at(self, position: int) -> int:
+        """The index of the first token that starts at `position` or later."""
         return bisect_left(self.spans, position, key=itemgetter(0))
 
     def between(self, start: int, end: int) -> Stretch:
-        tokens = slice(self.index(start), self.index(end))
+        tokens = slice(self.token_at(start), self.token_at(end))
         return Stretch(self.text[start - self.start : end - self.start], self.ids[tokens], self.spans[tokens])
 
 
@@ -71,7 +71,7 @@ def stretches(text: str | Iterable[str], encode: EncodeWindow) -> Iterator[Stret
     # Taking more blocks for a longer window keeps the work linear where windows never agree.
     while more := list(islice(blocks, max(1, len(old.text) // BLOCK))):
         content, ahead = "".join(block for block, _ in more), more[-1][1]
-        seam = old.spans[max(0, old.index(old.end - 3 * MARGIN) - 1)][0] if old.spans else done
+        seam = old.spans[max(0, old.token_at(old.end - 3 * MARGIN) - 1)][0] if old.spans else done
         # Digits are grouped from the start of their run, so the start of a token can be out of step.
         for start in range(seam, max(done, seam - 3), -1):
             new = window(start, old.text[start - old.start :] + content, ahead)

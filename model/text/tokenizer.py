@@ -229,11 +229,12 @@ class Tokenizer:
 
     def _chat(self, messages: Sequence[Message], fallback_chatml: bool, variables: Mapping[str, Any]) -> Chat:
         template = self.template_for(variables.get("tools"), fallback_chatml=fallback_chatml)
-        messages, variables = as_json(messages), as_json(variables)
-        if has_null_parameter(variables.get("tools")):
-            messages, variables = as_json([messages, variables], drops_nulls=True)
-        given = self._for_template(messages), checked_arguments(variables)
-        return Chat(template, *given, self._conventions.spellings, self._special_markers)
+        try:
+            messages, variables = as_json([messages, variables], has_null_parameter(as_json(variables.get("tools"))))
+            given = self._for_template(messages), checked_arguments(variables)
+            return Chat(template, *given, self._conventions.spellings, self._special_markers)
+        except RecursionError:
+            raise JitneyError("the conversation's messages or tools are nested too deeply") from None
 
     @cached_property
     def _has_think_token(self) -> bool:

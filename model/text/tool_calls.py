@@ -69,7 +69,8 @@ def _xml(text: str, tools: Tools) -> Iterator[tuple[Any, Any]]:
     """`<function=f><parameter=x>1</parameter></function>`. Only the tool's schema tells the text 1 from the number."""
     name, body = _matched(r"<function=([^>\n]+)>(.*)</function>", text).groups()
     schemas = (function.get("parameters", {}) for function in map(function_of, tools) if function.get("name") == name)
-    properties = next(schemas, {}).get("properties", {})
+    schema: Mapping[str, Any] = next(schemas, {})
+    properties = schema.get("properties", {})
     pairs = re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", body, re.DOTALL)
     yield name, {key: _typed(value, properties.get(key)) for key, value in pairs}
 

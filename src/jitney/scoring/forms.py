@@ -81,9 +81,9 @@ class RowEncoder:
         if form == "messages":
             told = Record(0, {}) if self.format_1 else record
             arguments = template_arguments(told, self.options.chat_template_kwargs, self.day)
-            most = self._pairs.most_scored if self.options.long == "error" else None
+            arguments["most" if self.options.long == "error" else "limit"] = self._pairs.most_scored
             try:
-                return Span(*self.tokenizer.encode_reply(as_list(form, value), most=most, **arguments))
+                return Span(*self.tokenizer.encode_reply(as_list(form, value), **arguments))
             except TooManyTokens as error:
                 raise self._too_long(error.count) from None
         if isinstance(context, str) or isinstance(value, str) or context is None:

@@ -19,7 +19,7 @@ def chat_prompt(body: ChatBody, tokenizer: Tokenizer, most: int, defaults: dict[
     if tools and not ("tools" in template and call_syntax_of(template)):
         raise _unsupported("tools", "this model's chat template has no tools, or calls them in an unknown way")
     messages = [_with_calls_in_reach(message.for_template(), template) for message in body.messages]
-    arguments = defaults | _arguments(body, template) | {"tools": tools or None}
+    arguments: dict[str, Any] = defaults | _arguments(body, template) | {"tools": tools or None}
     prompt = tokenizer.encode_chat(messages, most=most, **arguments)
     assert prompt.reply is not None
     named = isinstance(body.tool_choice, Tool)

@@ -182,3 +182,11 @@ def test_truncation_drops_context_before_anything_scored():
 def test_a_row_that_cannot_be_scored_says_why(row, message):
     with pytest.raises(JitneyError, match=message):
         encode(row)
+
+
+def test_a_truncated_reply_is_not_tokenized_to_its_end():
+    def truncated(reply):
+        messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": reply}]
+        return encode({"messages": messages}, long="truncate")
+
+    assert truncated("The ferry left. " * 20_000 + "\ud800") == truncated("The ferry left. " * 500)

@@ -155,3 +155,10 @@ def test_rows_from_arrow_and_pandas_are_scored_as_they_were_written():
         assert [divided("qwen2_5", **row) for row in stored] == [divided("qwen2_5", **row) for row in rows]
     nullable = [{"name": "f", "parameters": {"properties": {"x": {"default": None}}}}]
     assert '"default": null' in divided("qwen2_5", [ASK, ANSWER], tools=nullable)[0]
+
+
+def test_tools_without_an_end_are_refused():
+    endless = {}
+    endless["items"] = endless
+    with pytest.raises(JitneyError, match="nested too deeply"):
+        tokenizer_of("mistral_nemo").encode_chat([ASK], tools=[endless])
