@@ -14,7 +14,7 @@ import numpy as np
 from timing import rate
 
 import jitney
-from jitney.model.ops.native import default_threads
+from jitney.model.cores import default_threads
 from jitney.model.weights.packed import Packed
 
 
@@ -39,7 +39,7 @@ def memory_rate() -> float:
 
 
 def arithmetic_of(model: jitney.Model, precision: str) -> str:
-    """`int8` or `bfloat16` if the kernels use it and the processor has its dot product, and otherwise `float32`."""
+    """`int8` or `bfloat16` if the kernels use it and `peak.c` has a loop for it, and otherwise `float32`."""
     layout = _matrices(model)[0].parts[0].layout
     wanted = "int8" if layout.planes else "bfloat16" if layout.name == "BF16" else "float32"
     return wanted if precision == "fast" and hasattr(_loops(), wanted) else "float32"

@@ -7,7 +7,7 @@ import numpy as np
 from timing import prompt, rate
 
 import jitney
-from jitney.model.ops.native import default_threads
+from jitney.model.cores import default_threads
 
 DEPTH = 2048
 STEPS = 24

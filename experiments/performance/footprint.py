@@ -8,8 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-from timing import alternate, compared, files_in, ratio_table, table
+from timing import alternate, compared, files_in, table
 
 IMPORTS = "import jax, flax.linen; jax.devices('cpu'); print()"
 # A small process stands between, because a child's peak starts at its parent's size.
@@ -20,22 +19,23 @@ PEAK = (
 
 
 def start_and_memory(folder: Path, rounds: int) -> str:
-    with tempfile.TemporaryDirectory() as cache:
-        ours = partial(_first_output, _generate(folder / "smollm2-360m-q8_0.gguf", 1), JAX_COMPILATION_CACHE_DIR=cache)
-        times = alternate(rounds + 1, ours, partial(_first_output, [sys.executable, "-c", IMPORTS]))
-    found = [
-        compared("smollm2-360m-q8_0", "first run", times[:1, 0], np.median(times[:, 1:], axis=0)),
-        compared("smollm2-360m-q8_0", "later runs", *times[1:].T),
-    ]
     rows = []
     for path in files_in(folder):
-        peak, size = (
-            int(subprocess.check_output([sys.executable, "-c", PEAK, *_generate(path, 16)])),
-            path.stat().st_size,
-        )
-        rows.append((path.stem, *(f"{value / 1e9:.2f}" for value in (size, peak))))
-    header = ("Model", "File, GB", "Peak with KV, GB")
-    return ratio_table(found, "First token, s", "Importing JAX and Flax, s") + "\n\n" + table(header, rows)
+        with tempfile.TemporaryDirectory(dir=folder) as cache:
+            ours = partial(_first_output, _generate(path, 1), JAX_COMPILATION_CACHE_DIR=cache, JITNEY_CACHE_DIR=cache)
+            times = alternate(rounds + 1, ours, partial(_first_output, [sys.executable, "-c", IMPORTS]))
+        later = compared(path.stem, "first token", *times[1:].T)
+        seconds = (f"{value:.2f}" for value in (times[0, 0], later.ours, later.theirs))
+        sizes = (f"{value / 1e9:.2f}" for value in (path.stat().st_size, peak_memory(path, 16)))
+        rows.append((path.stem, *seconds, f"**{later.ratio:.2f}**", *sizes))
+    header = ("Model", "First run, s", "Later runs, s", "Imports, s", "Ratio", "File, GB", "Peak with KV, GB")
+    return table(header, rows)
+
+
+def peak_memory(path: Path, tokens: int) -> int:
+    """In bytes, for a run that has to pack the weights."""
+    command = [sys.executable, "-c", PEAK, *_generate(path, tokens)]
+    return int(subprocess.check_output(command, env=os.environ | {"JITNEY_CACHE_GB": "0"}))
 
 
 def _generate(path: Path, tokens: int) -> list[str]:

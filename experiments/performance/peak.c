@@ -28,6 +28,14 @@ PEAK(float32, 1, sums[i] += sums[i] * x)
 #ifdef __AVX512BF16__
 PEAK(bfloat16, 2, __asm__("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"(x)))
 #endif
-#ifdef __AVX512VNNI__
+#if defined(__AVX512VNNI__)
 PEAK(int8, 4, __asm__("vpdpbusd %1, %1, %0" : "+v"(sums[i]) : "v"(x)))
+#elif defined(__AVX2__) && !defined(__AVXVNNI__)
+// Without a dot product: bytes to 16-bit sums, those to 32-bit sums, and an addition.
+PEAK(int8, 4, ({
+       Floats products;
+       __asm__ volatile("vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sums[i]), "=&v"(products) : "v"(x));
+     }))
+#elif defined(__AVXVNNI__)
+PEAK(int8, 4, __asm__("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sums[i]) : "x"(x)))
 #endif

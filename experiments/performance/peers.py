@@ -24,13 +24,15 @@ def llama_cpp(folder: Path, rounds: int, plot: Path) -> str:
             rounds, ours.prefill, theirs.prefill, partial(ceilings.arithmetic_rate, arithmetic)
         ).T
         found.append(compared(name, "512-token prefill", *prefill))
-        deep = alternate(rounds, partial(ours.decode, DEPTH), partial(theirs.decode, DEPTH))
-        found.append(compared(name, "decode after 2,048 tokens", *deep.T))
+        if name == "smollm2-360m-q8_0":
+            deep = alternate(rounds, partial(ours.decode, DEPTH), partial(theirs.decode, DEPTH))
+            found.append(compared(name, "decode after 2,048 tokens", *deep.T))
         moved = decode[0] * ceilings.bytes_per_step(model)
         multiplied = prefill[0] * ceilings.products_per_token(model, scoring=False)
         shares.append((name, _share(moved, memory), f"{_share(multiplied, peak)}, {arithmetic}"))
+        print(*shares[-1], flush=True)
         del model, ours, theirs
-    _plot(found, plot)
+    _plot([each for each in found if "after" not in each.measure], plot)
     header = ("Model", "Decode against a plain read, GB/s", "Prefill against the peak, G multiply-adds/s")
     return ratio_table(found, "Jitney, tokens/s", "llama.cpp, tokens/s") + "\n\n" + table(header, shares)
 
@@ -56,13 +58,13 @@ def perplexity(folder: Path, rounds: int) -> str:
         window = torch.tensor([ids[:length]])
         return rate(length, lambda: peer(window, labels=window).loss.item())
 
-    for precision, dtype in (("fast", "bfloat16"), ("exact", "float32")):
-        peer = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+    # Without the processor's bfloat16 instruction, `fast` multiplies in float32 too.
+    for arithmetic, precision in {ceilings.arithmetic_of(model, each): each for each in ("fast", "exact")}.items():
+        peer = AutoModelForCausalLM.from_pretrained(path, dtype=arithmetic)
         loss(peer, 16)
-        arithmetic = ceilings.arithmetic_of(model, precision)
         ceiling = partial(ceilings.arithmetic_rate, arithmetic)
         *rates, peak = alternate(2 * rounds, warm(model, precision), partial(loss, peer), ceiling).T
-        found.append(compared("smollm2-360m", f"`{precision}` against transformers {dtype}", *rates))
+        found.append(compared("smollm2-360m", f"`{precision}` against transformers {arithmetic}", *rates))
         shares.append((f"`{precision}`, {arithmetic}", *(_share(speeds * products, peak) for speeds in rates)))
     quantized = folder / "smollm2-360m-q8_0.gguf"
     rates = alternate(rounds, warm(jitney.load(quantized), "exact"), LlamaCpp(quantized).prefill)
@@ -82,7 +84,7 @@ def _plot(found: list[Comparison], path: Path) -> None:
     axes, names = figure.subplots(), list(dict.fromkeys(c.subject for c in found))
     for place, measure in enumerate(dict.fromkeys(c.measure for c in found)):
         ratios = [c.ratio for c in found if c.measure == measure]
-        axes.bar_label(axes.bar(np.arange(len(names)) + (place - 1) * 0.27, ratios, 0.25, label=measure), fmt="%.2f")
+        axes.bar_label(axes.bar(np.arange(len(names)) + (place - 0.5) * 0.37, ratios, 0.35, label=measure), fmt="%.2f")
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(xticks=range(len(names)), xticklabels=names, ylabel="Jitney's speed / llama.cpp's")
     axes.margins(y=0.1)

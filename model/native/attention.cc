@@ -10,6 +10,16 @@ struct Item {
   int64_t row, head, begin, end;  // `begin` and `end` count (token, query head of the group) pairs
 };
 
+// Items of up to `size` pairs, where each row has `counts[row]` tokens and each token `shared` pairs for every head.
+std::vector<Item> cut(const std::vector<int64_t>& counts, int64_t heads, int64_t shared, int64_t size) {
+  std::vector<Item> items;
+  for (int64_t row = 0; row < static_cast<int64_t>(counts.size()); ++row)
+    for (int64_t head = 0; head < heads; ++head)
+      for (int64_t begin = 0; begin < counts[row] * shared; begin += size)
+        items.push_back({row, head, begin, std::min(begin + size, counts[row] * shared)});
+  return items;
+}
+
 void attend(Call& call) {
   const auto live = call.input<ffi::PRED>({kAny, kAny});
   const int64_t rows = live.shape[0], tokens = live.shape[1];
@@ -41,8 +51,7 @@ void attend(Call& call) {
 
   const int64_t shared = heads / groups, each = heads * value_size;
   std::vector<int64_t> counts(rows);
-  std::vector<Item> items;
-  int64_t written = 0, work = 0;
+  int64_t total = 0, work = 0;
   for (int64_t row = 0; row < rows; ++row) {
     int64_t wanted = 0;
     while (wanted < tokens && live[row * tokens + wanted]) ++wanted;
@@ -54,10 +63,7 @@ void attend(Call& call) {
     float* results = out.data + row * tokens * each;
     std::fill(results + count * each, results + wanted * each, NAN);
     std::fill(results + wanted * each, results + tokens * each, 0.0f);
-    for (int64_t head = 0; head < groups; ++head)
-      for (int64_t begin = 0; begin < count * shared; begin += kQueryRows)
-        items.push_back({row, head, begin, std::min(begin + kQueryRows, count * shared)});
-    written += count * groups * key_size * kPage;
+    total += count;
     work += count * heads * key_size * (lengths[row] + count - first);
   }
 
@@ -67,16 +73,21 @@ void attend(Call& call) {
     return Head{key_pool.data + offset * key_size, latent ? nullptr : value_pool.data + offset * value_size,
                 &table[row * width], key_size, value_size};
   };
-  parallel_for(threads_for(call.threads(), written), keys ? rows * groups : 0, [&](int64_t item) {
-    const int64_t row = item / groups, head = item % groups;
-    for (int64_t token = 0; token < counts[row]; ++token) {
+  const std::vector<Item> writes = keys ? cut(counts, groups, 1, 2 * kPage) : std::vector<Item>{};
+  parallel_for(threads_for(call.threads(), total * groups * key_size * kPage), writes.size(), [&](int64_t index) {
+    const auto [row, head, begin, end] = writes[index];
+    for (int64_t token = begin; token < end; ++token) {
       const int64_t at = (row * tokens + token) * groups + head;
       const float* value = latent ? nullptr : values + at * value_size;
       attention.write(head_of(row, head), lengths[row] + token, keys + at * key_size, value);
     }
   });
+  // A decode step has few queries. Where whole tiles would leave threads idle, they are made smaller.
+  const int threads = std::max(1, threads_for(call.threads(), work));
+  const int64_t tile_rows = std::clamp<int64_t>((total * heads + threads - 1) / threads, 1, kQueryRows);
+  const std::vector<Item> items = cut(counts, groups, shared, tile_rows);
   const float scale = call.real("scale"), cap = call.real("cap");
-  parallel_for(threads_for(call.threads(), work), items.size(), [&](int64_t index) {
+  parallel_for(threads, items.size(), [&](int64_t index) {
     const Item& item = items[index];
     Queries tile{};
     tile.scale = scale, tile.cap = cap;

@@ -17,6 +17,7 @@ namespace jitney {
 namespace ffi = xla::ffi;
 
 constexpr int64_t kAny = -1;
+constexpr int64_t kLibmWeight = 32;  // a call of the C library's exp or cos, in values of a plain pass
 using Shape = std::initializer_list<int64_t>;
 
 inline void require(bool holds, const char* what) {
@@ -80,11 +81,12 @@ class Call {
     return buffer.element_count() ? checked<T>(buffer, type, shape) : Array<T>{nullptr, nullptr, 0};
   }
 
-  // Calls `body(token)` for each live token, and zeroes the others' part of `out`.
+  // Calls `body(token)` for each live token, and zeroes the others' part of `out`. An output costs as much as
+  // `weight` values of a plain pass.
   template <typename T, typename Body>
-  void for_tokens(const Array<const bool>& live, const Array<T>& out, const Body& body) const {
+  void for_tokens(const Array<const bool>& live, const Array<T>& out, const Body& body, int64_t weight = 1) const {
     const int64_t each = live.size ? out.size / live.size : 0;
-    parallel_for(threads_for(threads_, out.size), live.size, [&](int64_t token) {
+    parallel_for(threads_for(threads_, out.size * weight), live.size, [&](int64_t token) {
       if (live[token]) body(token);
       else std::fill_n(out.data + token * each, each, T{});
     });

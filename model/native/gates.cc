@@ -34,7 +34,7 @@ void route(Call& call) {
     for (int64_t index = 0; index < (normalize ? chosen : count); ++index)
       total += mass(normalize ? best[index] : index);
     for (int64_t index = 0; index < chosen; ++index) shares[token * chosen + index] = mass(best[index]) / total;
-  });
+  }, count / chosen * (normalize ? 4 : kLibmWeight));
 }
 
 void mix(Call& call) {
@@ -61,7 +61,7 @@ void decay(Call& call) {
       const double y = x[token * heads + head] + bias[head];
       out[token * heads + head] = rate[head] * (std::max(y, 0.0) + std::log1p(std::exp(-std::abs(y))));
     }
-  });
+  }, kLibmWeight);
 }
 
 void activate(Call& call) {

@@ -14,6 +14,7 @@ namespace jitney {
 constexpr int kPage = 16;
 constexpr int kTilePanels = 2;
 constexpr int kTileRows = 132;
+constexpr int kPreparedSlack = 256;
 constexpr int kQueryRows = 6;
 
 enum Activation { kIdentity, kSilu, kGeluTanh, kGelu, kSigmoid, kRelu };
@@ -36,7 +37,8 @@ struct Tile {
   const Epilogue* epilogue;
 };
 
-// A way to multiply by one layout. `prepare` writes a row's activations in the form that `multiply` reads.
+// A way to multiply by one layout. `prepare` writes a row's activations in the form that `multiply` reads, which may
+// look at, but not use, kPreparedSlack bytes past the last.
 struct Matmul {
   int64_t (*row_bytes)(int64_t k);
   void (*prepare)(const float* x, int64_t k, void* prepared, int row, int rows);
@@ -89,7 +91,7 @@ struct Kernels {
   int64_t (*draw)(const float* logprobs, int64_t n, const uint32_t* seed, uint32_t counter);
 };
 
-// The kernels for an instruction set, numbered as in `ops/library.py`, or null if this processor lacks it.
+// The kernels for an instruction set, numbered among those that this processor has, or null.
 const Kernels* kernels_for(int64_t isa);
 
 }  // namespace jitney

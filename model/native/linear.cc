@@ -1,4 +1,6 @@
 // The operations that read a packed weight: matmul and embedding lookup.
+#include <numeric>
+
 #include "call.h"
 
 namespace jitney {
@@ -77,28 +79,34 @@ void linear(Call& call) {
   const Experts experts = read_weight(call);
   const Matmul& matmul = call.kernels().matmul[experts.first.layout][call.integer("fast") != 0];
 
-  auto expert_of = [&](int64_t target) { return choice ? choice[target] : 0; };
-  std::vector<int64_t> targets;
-  targets.reserve(live.size * chosen);
-  for (int64_t target = 0; target < live.size * chosen; ++target) {
-    if (!live[target / chosen]) continue;
-    require(expert_of(target) >= 0 && expert_of(target) < experts.count, "the expert is out of range");
-    targets.push_back(target);
-  }
-  if (choice) std::stable_sort(targets.begin(), targets.end(), [&](auto a, auto b) { return choice[a] < choice[b]; });
-  const int64_t count = targets.size(), row_bytes = matmul.row_bytes(k);
+  // The outputs of the live tokens, sorted by expert. Expert e's are from starts[e] to starts[e + 1].
+  auto for_targets = [&](const auto& body) {
+    for (int64_t token = 0; token < live.size; ++token)
+      for (int64_t target = token * chosen; live[token] && target < (token + 1) * chosen; ++target)
+        body(target, choice ? choice[target] : 0);
+  };
+  std::vector<int64_t> starts(experts.count + 2);
+  for_targets([&](int64_t, int64_t expert) {
+    require(expert >= 0 && expert < experts.count, "the expert is out of range");
+    ++starts[expert + 2];
+  });
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  const int64_t count = starts.back(), row_bytes = matmul.row_bytes(k);
+  std::vector<int64_t> targets(count);
+  for_targets([&](int64_t target, int64_t expert) { targets[starts[expert + 1]++] = target; });
   if (count < live.size * chosen) call.for_tokens(live, out, [](int64_t) {});
 
   const int64_t most = std::clamp<int64_t>(kTileBytes / row_bytes, 48, kTileRows);
   std::vector<Group> groups;
-  for (int64_t begin = 0, end = 0; begin < count; begin += groups.back().rows) {
-    while (end < count && expert_of(targets[end]) == expert_of(targets[begin])) ++end;
-    const int64_t expert = expert_of(targets[begin]), tiles = (end - begin + most - 1) / most;
-    const int rows = (end - begin + tiles - 1) / tiles;
-    groups.push_back({experts[expert], biases ? biases + expert * n : nullptr, begin, rows});
+  for (int64_t expert = 0; expert < experts.count; ++expert) {
+    for (int64_t begin = starts[expert], end = starts[expert + 1]; begin < end; begin += groups.back().rows) {
+      const int64_t tiles = (end - begin + most - 1) / most;
+      const int rows = (end - begin + tiles - 1) / tiles;
+      groups.push_back({experts[expert], biases ? biases + expert * n : nullptr, begin, rows});
+    }
   }
 
-  char* prepared = static_cast<char*>(scratch(Scratch::kOperation, count * row_bytes));
+  char* prepared = static_cast<char*>(scratch(Scratch::kOperation, count * row_bytes + kPreparedSlack));
   parallel_for(threads_for(call.threads(), count * k), count, [&](int64_t row) {
     const Group& group = *std::partition_point(groups.begin(), groups.end(),
                                                [&](const Group& g) { return g.begin + g.rows <= row; });

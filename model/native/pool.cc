@@ -63,6 +63,8 @@ class Pool {
   void work(int self) {
     for (int t = 0; t < threads_; ++t) {
       Run& run = runs_[(self + t) % threads_];
+      // Looking first spares the cores from passing a finished run's counter around.
+      if (t && run.next.load(std::memory_order_relaxed) >= run.end) continue;
       for (int64_t item; (item = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) {
         try {
           run_(context_, item);

@@ -35,7 +35,7 @@ void rotation(Call& call) {
       out[2 * token * pairs + pair] = static_cast<float>(std::cos(angle)) * gain;
       out[(2 * token + 1) * pairs + pair] = static_cast<float>(std::sin(angle)) * gain;
     }
-  });
+  }, kLibmWeight);
 }
 
 void rotate(Call& call) {

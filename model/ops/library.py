@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from functools import cache
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from jaxtyping import Array
 from jitney.model import ops
 from jitney.model.errors import JitneyError
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
+OPERATIONS = (
+    *("embed", "linear", "activate", "norm", "rotation", "rotate", "attend", "route", "mix", "convolve", "decay"),
+    *("delta_rule", "soft_cap", "log_softmax", "penalize", "truncate", "draw", "excess"),
+)
 _ABSENT = np.zeros(0, np.int8)
 
 
@@ -34,8 +38,8 @@ def instruction_sets() -> tuple[str, ...]:
     found = library()
     if found is None:
         raise JitneyError("the native back end is missing: install a C++ compiler and reinstall Jitney")
-    found.jitney_supports.restype = ctypes.c_bool
-    return tuple(name for index, name in enumerate(INSTRUCTION_SETS) if found.jitney_supports(index))
+    found.jitney_instruction_set.restype = ctypes.c_char_p
+    return tuple(name.decode() for name in takewhile(bool, map(found.jitney_instruction_set, count())))
 
 
 def default_instruction_set() -> str:
@@ -48,10 +52,12 @@ def default_instruction_set() -> str:
 
 
 @cache
-def _target(operation: str) -> str:
-    name = f"jitney_{operation}"
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library(), name)), platform="cpu")
-    return name
+def targets() -> dict[str, str]:
+    """Registers the handlers with XLA, and gives the name that it knows each operation by."""
+    names = {operation: f"jitney_{operation}" for operation in OPERATIONS}
+    for name in names.values():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library(), name)), platform="cpu")
+    return names
 
 
 def call(
@@ -67,5 +73,5 @@ def call(
         name: np.float32(value) if isinstance(value, float) else np.asarray(value, np.int64)[()]
         for name, value in attributes.items()
     }
-    handler = jax.ffi.ffi_call(_target(operation), results, input_output_aliases=aliases)
+    handler = jax.ffi.ffi_call(targets()[operation], results, input_output_aliases=aliases)
     return handler(*(_ABSENT if value is None else value for value in inputs), **typed)

@@ -1,7 +1,6 @@
 """The `native` back end: C++ kernels for the CPU, whose results do not depend on the shape of the call."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, get_args
@@ -12,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
+from jitney.model.cores import default_threads
 from jitney.model.ops import library
 from jitney.model.ops.base import Activation, DeltaInputs, Live, Ops, Place, Truncation
 from jitney.model.state import PAGE, State
@@ -19,14 +19,6 @@ from jitney.model.weights.layouts import LAYOUTS, PANEL
 from jitney.model.weights.packed import Matrix, Packed, Panels, arranged
 
 ACTIVATIONS = get_args(Activation)  # numbered as in `native/kernels.h`
-
-
-def default_threads() -> int:
-    """One thread for each physical core that this process may use: a second one on a core only takes its cache."""
-    import psutil
-
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 @dataclass(frozen=True)
@@ -51,7 +43,7 @@ class NativeOps(Ops):
         in_place: int = 0,
         **attributes: Any,
     ) -> Sequence[Array]:
-        common = {"threads": self.threads, "isa": library.INSTRUCTION_SETS.index(self.instruction_set)}
+        common = {"threads": self.threads, "isa": library.instruction_sets().index(self.instruction_set)}
         return library.call(operation, results, inputs, attributes | common, in_place)
 
     def embed(self, table: Matrix, ids: Int[Array, "B T"], live: Live) -> Float[Array, "B T D"]:

@@ -5,7 +5,6 @@ core's cache, on every core.
 """
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from jaxtyping import Float, UInt16
 
+from jitney.model.cores import default_threads
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.tensor_types import TensorType, to_float32
@@ -82,7 +82,7 @@ def _pack(tensors: Sequence[Tensor], layouts: list[Layout]) -> tuple[Packed, lis
     places = [(list(parts).index(layout), layouts[:layer].count(layout)) for layer, layout in enumerate(layouts)]
     targets = [[array[slot] for array in parts[layout]] for layout, (_, slot) in zip(layouts, places, strict=True)]
 
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = default_threads()
     with ThreadPoolExecutor(threads) as pool:
         over_tensors, over_pieces = (pool.map, map) if len(tensors) >= threads else (map, pool.map)
         exact = list(over_tensors(partial(_fill, over_pieces), tensors, layouts, targets))

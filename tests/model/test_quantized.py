@@ -219,7 +219,7 @@ def test_a_quantized_model_is_the_model_of_its_values(name, settings, tmp_path):
 
 
 def test_stacked_experts_are_packed_without_being_in_memory_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setattr("jitney.model.weights.pack.default_threads", lambda: 1)
     rng = np.random.default_rng(0)
     arrays = {k: v for expert in range(64) for k, v in random_parts("gptq", expert, 256, 1024, rng).items()}
     tensors = open_folder(write(tmp_path, GPTQ, arrays)).tensors

@@ -9,7 +9,7 @@
 
 namespace jitney::JITNEY_ISA {
 
-constexpr int kSpan = kLanes == 16 ? 4 : 2;  // vectors of sums for each query
+constexpr int kSpan = kRegisters / 8;  // vectors of sums for each query
 
 INLINE Floats widen(const float* from) { return load<Floats>(from); }
 INLINE Floats widen(const uint16_t* from) { return from_halves(load<Halves>(from)); }

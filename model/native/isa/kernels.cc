@@ -26,9 +26,6 @@ void add_layouts(Kernels& k) {
 Kernels table() {
   Kernels k{};
   add_layouts<0>(k);
-#if defined(JITNEY_BF16)
-  k.matmul[kBF16][1] = {float_row_bytes<uint16_t>, prepare_bfloats, multiply_bfloats};
-#endif
   k.attention[0] = {write_position<float>, read_positions<float>};
   k.attention[1] = {write_position<uint16_t>, read_positions<uint16_t>};
   k.norm = norm;

@@ -8,7 +8,7 @@ namespace jitney::JITNEY_ISA {
 
 constexpr int kRun = 128;
 // Two strips by this many rows of sums fill the registers.
-constexpr int kFloatRows = kLanes == 16 ? 12 : 6;
+constexpr int kFloatRows = kRegisters == 32 ? 12 : 6;
 
 // Prepared rows are [run][row][kRun], padded with zeros.
 template <typename T>
@@ -53,7 +53,11 @@ using Unpacked = Floats[kRun][kStrips];
 __attribute__((noinline)) inline void add_unpacked_run(Floats (*sums)[kStrips], int rows, const float* x,
                                                        int64_t columns, const Unpacked& unpacked) {
   with_count<kFloatRows>(rows, [&](auto count) {
-    add_float_run<count.value>(sums, x, columns, [&](int strip, int64_t k) { return unpacked[k][strip]; });
+    add_float_run<count.value>(sums, x, columns, [&](int strip, int64_t k) {
+      // The next rows' activations.
+      if (kLanes == 8 && strip % 2 == 0 && k % 2 == 0) prefetch_now(x, (count.value * kRun + k * 8) * sizeof *x);
+      return unpacked[k][strip];
+    });
   });
 }
 
@@ -84,7 +88,7 @@ void multiply_unpacked(const Tile& tile) {
 // A few rows are bound by memory, so they take a float layout's weights as they arrive.
 template <int kLayout>
 void multiply_floats(const Tile& tile) {
-  constexpr int kFewRows = kLanes == 16 ? 8 : 5, kColumnBytes = kPanel * (kLayout == kF32 ? 4 : kLayout == kFP8 ? 1 : 2);
+  constexpr int kFewRows = kRegisters == 32 ? 8 : 5, kColumnBytes = kPanel * (kLayout == kF32 ? 4 : kLayout == kFP8 ? 1 : 2);
   if (tile.rows > kFewRows) return multiply_unpacked<kLayout>(tile);
   const Matrix& m = *tile.weight;
   TileSums t(tile);
@@ -110,43 +114,5 @@ void multiply_floats(const Tile& tile) {
   });
   t.finish(tile);
 }
-
-#if defined(JITNEY_BF16)
-
-inline void prepare_bfloats(const float* x, int64_t k, void* prepared, int row, int rows) {
-  for (int64_t begin = 0; begin < k; begin += kRun) {
-    uint16_t* run = static_cast<uint16_t*>(prepared) + begin * rows + row * kRun;
-    for (int64_t i = 0; i < kRun; i += kLanes) {
-      const Floats values = begin + i < k ? load_some(x + begin + i, k - begin - i) : Floats{};
-      const Words bits = (Words)values, nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      store(run + i, __builtin_convertvector(values == values ? nearest : splat_word(0x7fc0), Halves));
-    }
-  }
-}
-
-// BF16 weights times activations rounded to bfloat16, two columns to an instruction.
-inline void multiply_bfloats(const Tile& tile) {
-  const Matrix& m = *tile.weight;
-  TileSums t(tile);
-  for (int64_t begin = 0; begin < m.k; begin += kRun) {
-    const int64_t pairs = (least(kRun, m.k - begin) + 1) / 2;
-    for (int row = 0; row < tile.rows; row += kFloatRows) {
-      t.fetch_outputs(tile, 2);
-      const uint16_t* x = static_cast<const uint16_t*>(tile.prepared) + begin * tile.rows + row * kRun;
-      auto weights = [&](int strip, int64_t pair) {
-        prefetch(t.strips[strip].codes, (begin / 2 + pair) * kLine + kRun / 2 * kLine);
-        return t.strips[strip].word(begin / 2 + pair);
-      };
-      auto step = [x](Floats sum, Words w, int r, int64_t pair) {
-        return dot_bfloat_pairs(sum, w, splat_word(load<uint32_t>(x + r * kRun + 2 * pair)));
-      };
-      with_count<kFloatRows>(tile.rows - row,
-                             [&](auto count) { add_run<count.value>(t.sums + row, 0, pairs, weights, step); });
-    }
-  }
-  t.finish(tile);
-}
-
-#endif
 
 }  // namespace jitney::JITNEY_ISA

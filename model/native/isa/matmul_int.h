@@ -1,129 +1,89 @@
-// Quantized weights times activations rounded to int8 in blocks of 32. A block's dot product is an exact integer, and
-// the blocks are scaled and added in order.
+// Quantized weights times rounded activations, in vector registers.
 #pragma once
 
-#include "tile.h"
+#include "rounded.h"
 
 namespace jitney::JITNEY_ISA {
 
-// Prepared rows are [block][row] of these.
-struct Rounded {
-  int8_t codes[kBlock];
-  float scale;
-  // For each group, what the weights' offset contributes: the sum of the codes times `scale` where the layout has a
-  // minimum, and otherwise times minus its zero.
-  union {
-    float scaled_sum;
-    int32_t correction;
-  } groups[2];
-};
-
-// Without VNNI, pairs of products are summed in 16 bits. This many such sums can be added before they could overflow;
-// none at all for 8-bit weights, unless no pair of activations sums to more than 128.
-constexpr int short_sums(const Layout& layout) { return 32767 / (layout.largest_code() * 127 * 2); }
-
-#if defined(JITNEY_VNNI)
-constexpr bool bounds_pairs(const Layout&) { return false; }
-#else
-constexpr bool bounds_pairs(const Layout& layout) { return short_sums(layout) == 0; }
-#endif
-
-inline int64_t rounded_row_bytes(int64_t k) { return k / kBlock * sizeof(Rounded); }
-
-template <int kLayout>
-void prepare_rounded(const float* x, int64_t k, void* prepared, int row, int rows) {
+// Adds a block of kHeld strips, from strip `first`, to the sums of kRows rows.
+template <int kLayout, int kRows, int kHeld>
+INLINE void add_block(const Block<kLayout>* held, const Rounded* x, Floats (*sums)[kStrips], int first) {
   constexpr Layout layout = kLayouts[kLayout];
-  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Floats))));
-  for (int64_t block = 0; block < k / kBlock; ++block, x += kBlock) {
-    Floats reach{}, poison{};
-    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-      const Floats values = load<Floats>(x + i);
-      reach = max(reach, abs(values));
-      if (bounds_pairs(layout)) reach = max(reach, abs(values + (Floats)((Pairs)values >> 32)));
-      poison += values - values;
-    }
-    const float top = largest(reach), inverse = top > 1e-30f ? 127 / top : 0;
-    Rounded& out = static_cast<Rounded*>(prepared)[block * rows + row];
-    prefetch_to_write(&out, 3 * sizeof out);
-    out.scale = any(poison != poison) ? NAN : top / 127;
-    UNROLL for (int group = 0; group < kBlock / layout.group; ++group) {
-      Floats total{};
-      UNROLL for (int i = group * layout.group; i < (group + 1) * layout.group; i += kLanes) {
-        const Floats rounded = load<Floats>(x + i) * inverse + kRounder;
-        store(out.codes + i, to_bytes((Ints)rounded));
-        total += rounded - kRounder;
-      }
-      const float codes = out.scale < INFINITY ? sum(total) : 0;
-      if (layout.minimum) out.groups[group].scaled_sum = codes * out.scale;
-      else out.groups[group].correction = static_cast<int32_t>(codes) * -layout.zero;
-    }
-  }
-}
-
-// `total` plus the dot product of a group's codes with a row's.
-template <int kLayout>
-INLINE Ints dot_group(Ints total, const Words* quads, const Words* x) {
-  constexpr int kQuads = kLayouts[kLayout].group / 4;
-#if defined(JITNEY_VNNI)
-  UNROLL for (int i = 0; i < kQuads; ++i) total = dot_quads(total, quads[i], x[i]);
+  UNROLL for (int g = 0; g < Block<kLayout>::kGroups; ++g) {
+    Ints dots[kRows][kHeld];
+    [[maybe_unused]] Shorts pairs[kRows][kHeld];
+    UNROLL for (int i = 0; i < Block<kLayout>::kQuads; ++i) {
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const int8_t* codes = x[r].codes + g * layout.group;
+        const Ints correction = layout.minimum || kSignedDot ? Ints{} : x[r].groups[g].correction + Ints{};
+        UNROLL for (int s = 0; s < kHeld; ++s) {
+          Ints& dot = dots[r][s];
+#if defined(JITNEY_DOT)
+          dot = pinned(dot_quads(i ? dot : correction, held[s].quads[g][i], codes, i));
 #else
-  constexpr int kFit = short_sums(kLayouts[kLayout]), kChain = kFit >= kQuads ? kQuads : kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
-  UNROLL for (int i = 0; i < kQuads; i += kChain) {
-    Shorts pairs = multiply_pairs(quads[i], x[i]);
-    UNROLL for (int j = i + 1; j < i + kChain; ++j) pairs += multiply_pairs(quads[j], x[j]);
-    total += add_pairs(pairs);
-  }
+          constexpr int kChain = short_chain(layout);
+          const Shorts start = corrects_pairs(layout) ? (Shorts)correction : Shorts{};
+          const Shorts products = multiply_pairs(held[s].quads[g][i], splat_word(load<uint32_t>(codes + 4 * i)));
+          pairs[r][s] = pinned(add_wrapping(i % kChain ? pairs[r][s] : start, products));
+          if ((i + 1) % kChain == 0)
+            dot = pinned((i >= kChain ? dot : corrects_pairs(layout) ? Ints{} : correction) + add_pairs(pairs[r][s]));
 #endif
-  return total;
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      Floats added[kHeld];
+      UNROLL for (int s = 0; s < kHeld; ++s)
+        added[s] = add_scaled<layout.minimum>(sums[r][first + s], dots[r][s], held[s].steps[g], x[r], g);
+      UNROLL for (int s = 0; s < kHeld; ++s) sums[r][first + s] = added[s];
+    }
+  }
 }
 
-// A block of weights is unpacked into registers once, and every row passes by it.
+// A single row keeps its sums in registers, and takes the weights as they arrive.
+template <int kLayout>
+INLINE void add_row(const Matrix& m, const Rounded* x, TileSums& t) {
+  Floats sums[kStrips] = {};
+  for (int64_t block = 0; block < m.k / kBlock; ++block) {
+    prefetch_blocks<kLayout>(m, t.strips[0], block);
+    UNROLL for (int s = 0; s < kStrips; ++s) {
+      Block<kLayout> held;
+      held.read(t.strips[s], block, kSignedDot);
+      add_block<kLayout, 1, 1>(&held, x + block, &sums, s);
+    }
+  }
+  UNROLL for (int s = 0; s < kStrips; ++s) t.sums[0][s] = sums[s];
+}
+
+// A block of kHeld strips is unpacked once, and the rows pass by it kRows at a time.
+template <int kLayout, int kRows, int kHeld>
+INLINE void add_rows(const Tile& tile, const Matrix& m, const Rounded* x, TileSums& t) {
+  const int rows = tile.rows;
+  for (int64_t block = 0; block < m.k / kBlock; ++block, x += rows) {
+    prefetch_blocks<kLayout>(m, t.strips[0], block);
+    t.fetch_outputs(tile, 5);
+    _Pragma("GCC unroll 1") for (int first = 0; first < kStrips; first += kHeld) {
+      Block<kLayout> held[kHeld];
+      UNROLL for (int s = 0; s < kHeld; ++s) held[s].read(t.strips[first + s], block, kSignedDot);
+      for (int row = 0; row < rows; row += kRows) {
+        if (kRows > 1) asm("" : "+m"(held));  // or the compiler would try to keep it in registers
+        add_block<kLayout, kRows, kHeld>(held, x + row, t.sums + row, first);
+      }
+    }
+  }
+}
+
+// 32 registers hold a block of two strips, and 16 of one. That leaves AVX2 a load for every multiplication, so with
+// enough rows it reads two strips from the L1 cache, each for four rows.
 template <int kLayout>
 void multiply_rounded(const Tile& tile) {
-  constexpr Layout layout = kLayouts[kLayout];
-  constexpr int kHeld = kLanes == 16 ? 2 : 1, kGroups = kBlock / layout.group, kQuads = layout.group / 4;
-  constexpr int kTerms = layout.terms();
-  constexpr int64_t kBlockBytes = layout.bits() * kLine, kAhead = kPrefetchBytes / kBlockBytes;
   const Matrix m = *tile.weight;
-  const int rows = tile.rows;
-  TileSums t(tile);
   const Rounded* x = static_cast<const Rounded*>(tile.prepared);
-  for (int64_t block = 0; block < m.k / kBlock; ++block, x += rows) {
-    const int64_t ahead = (block + kAhead) * kBlock * kPanel;
-    prefetch_panels(t.strips[0].codes, m.codes_stride, (block + kAhead) * kBlockBytes, kBlockBytes);
-    prefetch_panels(t.strips[0].scales, m.scales_stride, ahead * layout.scale_bytes() / layout.span + kLine, kLine);
-    if (layout.span > kBlock)
-      prefetch_panels(t.strips[0].subscales, m.subscales_stride, ahead * kTerms / layout.group, kLine);
-    t.fetch_outputs(tile, 5);
-
-    UNROLL for (int first = 0; first < kStrips; first += kHeld) {
-      Words quads[kHeld][8];
-      Floats steps[kHeld][kGroups][kTerms];
-      UNROLL for (int s = 0; s < kHeld; ++s) {
-        const Strip& strip = t.strips[first + s];
-        UNROLL for (int i = 0; i < 8; ++i) quads[s][i] = strip.quad<kLayout>(block, i);
-        UNROLL for (int g = 0; g < kGroups; ++g)
-          UNROLL for (int term = 0; term < kTerms; ++term)
-            steps[s][g][term] = strip.step<kLayout>(block * kGroups + g, term);
-      }
-      for (int row = 0; row < rows; ++row) {
-        Floats sums[kHeld];
-        UNROLL for (int s = 0; s < kHeld; ++s) sums[s] = t.sums[row][first + s];
-        UNROLL for (int g = 0; g < kGroups; ++g) {
-          Words codes[kQuads];
-          UNROLL for (int i = 0; i < kQuads; ++i)
-            codes[i] = splat_word(load<uint32_t>(x[row].codes + g * layout.group + 4 * i));
-          const Ints start = layout.minimum ? Ints{} : x[row].groups[g].correction + Ints{};
-          UNROLL for (int s = 0; s < kHeld; ++s) {
-            const Ints dot = dot_group<kLayout>(start, quads[s] + g * kQuads, codes);
-            sums[s] = fma(to_floats(dot), steps[s][g][0] * x[row].scale, sums[s]);
-            if constexpr (layout.minimum) sums[s] = fma(steps[s][g][1], splat(x[row].groups[g].scaled_sum), sums[s]);
-          }
-        }
-        UNROLL for (int s = 0; s < kHeld; ++s) t.sums[row][first + s] = sums[s];
-      }
-    }
-  }
+  TileSums t(tile, kLanes == 8 ? 4 : 1);
+  t.fetch_outputs(tile, 1);
+  if (kLanes == 8 && tile.rows == 1) add_row<kLayout>(m, x, t);
+  else if (kLanes == 8 && (tile.rows > 10 || tile.rows % 4 == 0)) add_rows<kLayout, 4, 2>(tile, m, x, t);
+  else add_rows<kLayout, 1, kRegisters / 16>(tile, m, x, t);
   t.finish(tile);
 }
 

@@ -32,6 +32,12 @@ using Bits = __m256i;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
@@ -56,6 +62,20 @@ INLINE Words splat_word(uint32_t x) { return x + Words{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+INLINE Shorts add_wrapping(Shorts a, Shorts b) {
+  typedef uint16_t Unsigned __attribute__((vector_size(sizeof(Shorts))));
+  return (Shorts)((Unsigned)a + (Unsigned)b);
+}
+
+// `x`, computed here. Left alone, the compiler regroups integer sums until they no longer fit in AVX2's registers.
+template <typename V>
+INLINE V pinned(V x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("" : "+x"(x));
+#endif
+  return x;
+}
 
 INLINE Ints lane_numbers() {
   Ints numbers{};
@@ -97,6 +117,11 @@ INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
 }
 
+// To the L1 cache.
+INLINE void prefetch_now(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 3);
+}
+
 // For lines that are about to be written and that another core may hold.
 INLINE void prefetch_to_write(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 1, 3);
@@ -123,7 +148,11 @@ INLINE Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm
 INLINE Halves load_bytes_as_halves(const void* from) {
   return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
-INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+INLINE Bytes to_bytes(Ints x) {
+  const __m256i firsts = _mm256_shuffle_epi8((Bits)x, _mm256_set1_epi32(0x0c080400));
+  const __m128i low = _mm256_castsi256_si128(firsts), high = _mm256_extracti128_si256(firsts, 1);
+  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(low, high));
+}
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE Bits repeated(const uint8_t* table) { return _mm256_broadcastsi128_si256(load<__m128i>(table)); }
 #endif
@@ -137,6 +166,7 @@ INLINE Words look_up(const uint8_t* table, Words x) { return (Words)X86(shuffle_
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats from_halves(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE Halves to_halves(Floats x) { return (Halves)vcvt_f16_f32(x); }
+INLINE Words look_up(const uint8_t* table, Words x) { return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x); }
 #else
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -154,6 +184,13 @@ INLINE Halves to_halves(Floats x) {
   const Words bits = size >= 143 << 23 ? huge : size < 113 << 23 ? subnormal : normal;
   return __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000), Halves);
 }
+
+INLINE Words look_up(const uint8_t* table, Words x) {
+  uint8_t bytes[sizeof x];
+  store(bytes, x);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
 #endif
 
 INLINE Shorts multiply_pairs(Words a, Words b) {
@@ -167,13 +204,6 @@ INLINE Halves load_bytes_as_halves(const void* from) { return __builtin_convertv
 INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
-INLINE Words look_up(const uint8_t* table, Words x) {
-  uint8_t bytes[sizeof x];
-  store(bytes, x);
-  for (uint8_t& byte : bytes) byte = table[byte];
-  return load<Words>(bytes);
-}
-
 #endif
 
 // fma(a, splat(b), c), with the broadcast inside the instruction where the processor has that form.
@@ -186,16 +216,32 @@ INLINE Floats fma_broadcast(Floats a, const float& b, Floats c) {
 #endif
 }
 
-// The dot products of newer AVX-512 processors. JITNEY_EMULATE spells them out, so that an older one can test the
-// kernels around them.
-#if defined(JITNEY_VNNI)
-INLINE Ints dot_quads(Ints total, Words unsigned_bytes, Words signed_bytes) {
-#if defined(JITNEY_EMULATE)
-  for (int shift = 0; shift < 32; shift += 8)
-    total += (Ints)(unsigned_bytes >> shift & 255) * ((Ints)(signed_bytes << (24 - shift)) >> 24);
-  return total;
+// The dot products of newer processors. JITNEY_EMULATE spells out x86's, so that an older one can test the kernels
+// around them.
+#if defined(JITNEY_DOT) && defined(__aarch64__)
+constexpr bool kSignedDot = true;
 #else
-  return (Ints)_mm512_dpbusd_epi32((Bits)total, (Bits)unsigned_bytes, (Bits)signed_bytes);
+constexpr bool kSignedDot = false;
+#endif
+
+#if defined(JITNEY_DOT)
+// `total` plus each lane's four bytes, which are signed if kSignedDot, times quad `index` of `codes`.
+INLINE Ints dot_quads(Ints total, Words bytes, const int8_t* codes, int index) {
+#if defined(__aarch64__)
+  const int8x16_t a = (int8x16_t)bytes, b = load<int8x16_t>(codes + index / 4 * 16);
+  switch (index % 4) {
+    case 0: return vdotq_laneq_s32(total, a, b, 0);
+    case 1: return vdotq_laneq_s32(total, a, b, 1);
+    case 2: return vdotq_laneq_s32(total, a, b, 2);
+    default: return vdotq_laneq_s32(total, a, b, 3);
+  }
+#elif defined(JITNEY_EMULATE)
+  for (int byte = 0; byte < 4; ++byte) total += (Ints)(bytes >> 8 * byte & 255) * int32_t{codes[4 * index + byte]};
+  return total;
+#elif defined(__AVX512F__)
+  return (Ints)_mm512_dpbusd_epi32((Bits)total, (Bits)bytes, (Bits)splat_word(load<uint32_t>(codes + 4 * index)));
+#else
+  return (Ints)_mm256_dpbusd_avx_epi32((Bits)total, (Bits)bytes, (Bits)splat_word(load<uint32_t>(codes + 4 * index)));
 #endif
 }
 #endif

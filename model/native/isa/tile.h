@@ -15,9 +15,10 @@ struct TileSums {
   Strip strips[kStrips];
   int fetched = 0;
 
-  INLINE explicit TileSums(const Tile& tile) {
+  // A kernel that takes `together` rows at a time sums some past the last, which go nowhere.
+  INLINE explicit TileSums(const Tile& tile, int together = 1) {
     for (int s = 0; s < kStrips; ++s) strips[s] = Strip(*tile.weight, tile.panel * kPanel + s * kLanes);
-    memset(sums, 0, tile.rows * sizeof sums[0]);
+    memset(sums, 0, (tile.rows + together - 1) / together * together * sizeof sums[0]);
   }
 
   // Fetches what `finish` will touch, for `count` more rows. They lie far apart, so the processor does not see them
@@ -34,7 +35,7 @@ struct TileSums {
     }
   }
 
-  void finish(const Tile& tile) const {
+  __attribute__((noinline)) void finish(const Tile& tile) const {
     const Epilogue e = *tile.epilogue;
     const float* bias = tile.bias;
     const int64_t n = tile.weight->n;
