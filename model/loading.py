@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 from jitney.model import tree
@@ -15,6 +16,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint
 from jitney.model.files.hub_cache import Origin
 from jitney.model.files.locate import locate
+from jitney.model.kept.store import remembered, versions
 from jitney.model.model import Model
 from jitney.model.plan import plan_of
 from jitney.model.text.loading import tokenizer_for
@@ -37,7 +39,7 @@ def load(
     With `lazy`, the matrices stay in the file, and a session reads them a layer at a time on their way to its devices.
     That is for a model larger than the host's memory, and only a session can run it.
     """
-    started = time.perf_counter()
+    started, started_ns = time.perf_counter(), time.time_ns()
     if dtype not in (None, "float32"):
         raise JitneyError(f'dtype is {dtype!r}, but must be "float32", or None for the stored types')
     if lazy and dtype:
@@ -53,7 +55,9 @@ def load(
     _check_room(path, {} if lazy else expanded)
     metadata = None if path.is_dir() else checkpoint.metadata
     text = tokenizer_for(path, metadata, tokenizer)
-    weights = tree.build(plan.entries, plan.tensors, dense=dtype is not None, lazy=lazy)
+    build = partial(tree.build, plan.entries, plan.tensors, dense=dtype is not None, lazy=lazy)
+    files = {*checkpoint.files, *(path.glob("*.json") if path.is_dir() else ())}
+    weights = build() if dtype or lazy else remembered(("weights", plan.config, versions(files, started_ns)), build)
     weights = with_factors(weights, factors_for(plan.config, read))
     notices = _expansion_notices(expanded) + plan.notices + text.notices + of_adapter
     seconds, origin = time.perf_counter() - started, Origin.of(model, path)

@@ -13,6 +13,7 @@ from jitney.model.config import Config
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.views import rearranged
+from jitney.model.kept.store import remembered
 from jitney.model.stacks import Weights, stack_path
 from jitney.model.transformer import weight_shapes
 from jitney.model.weights.aligned import aligned_empty
@@ -95,7 +96,7 @@ def _entries(
 
 def match(config: Config, tensors: Mapping[str, Tensor], source: str) -> list[TreeEntry]:
     """The entries, which `tensors` fill. Refuses a tensor that is missing, misshapen or left over."""
-    found, constants = list(entries(config)), rope_tensors(config)
+    found, constants = remembered(("entries", config), lambda: list(entries(config))), rope_tensors(config)
     left = dict.fromkeys(name for name in tensors if name not in constants)
     for entry in found:
         for name in entry.tensor_names:

@@ -8,6 +8,7 @@ import tempfile
 from hypothesis import settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JITNEY_CACHE_GB"] = "0"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES"] = "-1"

@@ -11,11 +11,12 @@ import numpy as np
 
 from jitney.engine.buckets import ACCELERATOR_CHUNK, CPU_CHUNK
 from jitney.engine.device.transfer import layouts_of, transfer
+from jitney.model.cores import default_threads
 from jitney.model.errors import JitneyError
 from jitney.model.network import Weights
 from jitney.model.ops import library
 from jitney.model.ops.base import Ops, Precision
-from jitney.model.ops.native import NativeOps, default_threads
+from jitney.model.ops.native import NativeOps
 from jitney.model.ops.pallas.ops import pallas_ops
 from jitney.model.ops.xla import XlaOps
 from jitney.model.weights.pack import pack, pack_array
@@ -66,6 +67,11 @@ class Placement:
     @property
     def compiler_options(self) -> dict[str, Any]:
         return GPU_OPTIONS if self.device.platform == "gpu" else {}
+
+    @property
+    def keeps_programs(self) -> bool:
+        """Whether traced programs are kept for later runs. They are exported for one CPU device."""
+        return type(self) is Placement and self.backend == "native"
 
     def ops(self, precision: Precision) -> Ops:
         if self.backend == "native":

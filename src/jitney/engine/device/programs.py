@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jitney.engine.device.kept_programs import kept_program
 from jitney.engine.device.placement import Placement
 
 
@@ -23,8 +24,11 @@ class Programs:
         entry = _entry(function, self._placement, static, tuple(options.items()), tree, shapes)
         if not entry:
             start = time.perf_counter()
-            lowered = self._placement.lower(function, static, arguments, **options)
-            entry.append(lowered.compile(self._placement.compiler_options or None))
+            placement = self._placement
+            entry.append(
+                kept_program(placement, function, static, arguments, **options)
+                or placement.lower(function, static, arguments, **options).compile(placement.compiler_options or None)
+            )
             self.compile_s += time.perf_counter() - start
         return entry[0]
 

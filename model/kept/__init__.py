@@ -1,0 +1,1 @@
+"""What one run keeps on disk so that the next starts sooner."""
