@@ -250,10 +250,41 @@ def rows(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "verb",
+    [
+        "generate --prompt a",
+        "perplexity ROWS --join x",
+        "compare MODEL --text ROWS --join x",
+        "check",
+        "bench",
+        "serve",
+        "chat",
+    ],
+)
+def test_every_verb_takes_a_mesh_and_leaves_the_weights_in_their_file(verb, rows, monkeypatch):
+    """The mesh is too large, so that nothing has to be compiled."""
+    name, *rest = ({"ROWS": rows, "MODEL": LLAMA}.get(word, word) for word in verb.split())
+    monkeypatch.setattr("jitney.model.tree.pack", None)
+    assert "has 8 devices, and JAX finds 4" in jitney(name, LLAMA, *rest, "--mesh", "data=8").refusal
+
+
+def test_a_perplexity_on_a_mesh_is_that_of_one_device_and_reproduces_there(rows, unguarded):
+    found, expected = (
+        jitney("perplexity", LLAMA, rows, "--join", " ", "-c", "32", "--json", *flags)
+        for flags in (["--mesh", BOTH], [])
+    )
+    assert found.json["receipt"]["environment"]["device"] == f"cpu mesh {BOTH}"
+    assert found.json["perplexity"] == pytest.approx(expected.json["perplexity"], rel=TOLERANCE)
+    rows.with_name("result.json").write_text(json.dumps(found.json))
+    assert jitney("reproduce", rows.with_name("result.json"), "--json").json["identical"]
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--mesh", BOTH, "--hosts", "127.0.0.1:7000,2/2"], "counted from 0"),
         (["--hosts", "auto"], "needs --mesh"),
+        (["--mesh", BOTH, "--engine", "ray"], "takes no --mesh"),
         (["--mesh", BOTH, "--hosts", "auto"], "no cluster. Outside Slurm and TPU slices"),
     ],
 )

@@ -16,8 +16,8 @@ def check(model: options.ModelName, *, where: options.Where, json: options.Json 
     from jitney.checks import run_checks
     from jitney.session import Session
 
-    same = {"device": where.device, "backend": where.backend, "threads": where.threads, "context": where.context}
-    others = [Session(first.model, precision=name, fallback=False, **same) for name in precisions[1:]]  # type: ignore[arg-type]
+    same = {name: getattr(where, name) for name in ("device", "backend", "mesh", "threads", "context")}
+    others = [Session(first.model, precision=name, fallback=False, **same) for name in precisions[1:]]
     with output.progress("checks") as update:
         checks = run_checks([first, *others], update)
     passed = all(found.result != "failed" for found in checks)

@@ -28,6 +28,7 @@ def evaluate(
         str, typer.Option("--device", metavar="NAME", help="auto, cpu, gpu, tpu, or as for torch, cuda or cuda:N.")
     ] = "auto",
     backend: options.Backend = "auto",
+    mesh: options.Mesh = None,
     precision: options.Precision = None,
     threads: Annotated[
         int | None, typer.Option("--threads", metavar="N", min=1, help="Of the native back end.")
@@ -56,6 +57,7 @@ def evaluate(
         "adapter": adapter,
         "chat_template_kwargs": options.template_arguments(chat_template_kwargs) or None,
         "backend": backend,
+        "mesh": mesh,
         "precision": precision,
         "threads": threads,
     }

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from jitney.cli import jobs, output, turns
+from jitney.cli.hosts import refuse_on_ray
 from jitney.cli.turn_options import Prompting, SamplingOptions, Serving
 from jitney.model.errors import JitneyError
 
@@ -45,6 +46,7 @@ def generate_many(
         output.note("notice: at --temperature 0 all samples of a prompt are the same")
     if many.engine == "ray" and (serving.trace or serving.trace_layers):
         raise JitneyError("--trace follows one process, so it does not go with --engine ray")
+    refuse_on_ray(many.engine, serving.mesh)
     source = many.source(many.prompts, prompting.encoding, json)
     from jitney.cli.prompt_task import PromptRules, PromptTask
 

@@ -1,4 +1,4 @@
-"""The options that spread a command over several devices and hosts."""
+"""The option that spreads a command over several hosts."""
 
 import os
 import re
@@ -9,9 +9,6 @@ import typer
 
 from jitney.model.errors import JitneyError
 
-Mesh = Annotated[
-    str | None, typer.Option("--mesh", metavar="data=N,model=M", help="Divide the rows N ways and the weights M ways.")
-]
 Hosts = Annotated[
     str | None,
     typer.Option(
@@ -21,6 +18,11 @@ Hosts = Annotated[
         "process 0 listens at HOST:PORT.",
     ),
 ]
+
+
+def refuse_on_ray(engine: str, *given: str | None) -> None:
+    if engine == "ray" and any(given):
+        raise JitneyError("--engine ray gives each device a model of its own, so it takes no --mesh or --hosts")
 
 
 def join(hosts: str, mesh: str | None) -> None:

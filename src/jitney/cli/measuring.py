@@ -60,7 +60,7 @@ class Measuring:
         )
         reading = Reading(join, self.text_column, self.format, self.encoding, self.exact_bytes)
         corpus = Corpus(list(map(locate, places)), self.protocol, reading)
-        loading = {name: getattr(where, name) for name in ("tokenizer", "adapter", "device")}
+        loading = {name: getattr(where, name) for name in ("tokenizer", "adapter", "device", "mesh")}
         models = [options.open_model(name, **loading) for name in names]
         from jitney.evaluation.plan import WindowPlan
         from jitney.evaluation.protocols import Protocol
@@ -68,5 +68,5 @@ class Measuring:
 
         protocol = Protocol(self.protocol, where.context, self.stride, self.windows, prefix, self.bos_every_window)
         plan = WindowPlan(corpus, protocol, models)
-        placement = {name: getattr(where, name) for name in ("precision", "backend", "device", "threads")}
+        placement = {name: getattr(where, name) for name in ("precision", "backend", "device", "mesh", "threads")}
         return [Trial(model, plan, **placement) for model in models], plan

@@ -38,6 +38,9 @@ Backend = Annotated[
     Literal["auto", "native", "pallas", "xla"],
     typer.Option("--backend", help="auto is native on a CPU and xla elsewhere. On a CPU, pallas is only for tests."),
 ]
+Mesh = Annotated[
+    str | None, typer.Option("--mesh", metavar="data=N,model=M", help="Divide the rows N ways and the weights M ways.")
+]
 Precision = Annotated[
     Literal["exact", "fast"] | None,
     typer.Option("--precision", help="By default, generation is fast and scoring is exact."),
@@ -74,6 +77,7 @@ class Where:
     adapter: AdapterPath = None
     device: Device = "auto"
     backend: Backend = "auto"
+    mesh: Mesh = None
     precision: Precision = None
     threads: Threads = None
 
@@ -112,9 +116,9 @@ def open_session(
     `default_context` shortens the model's own unless a `context` is given.
     """
     platform = "cpu" if (device, backend) == ("auto", "native") else device
-    loaded = open_model(model, tokenizer=tokenizer, adapter=adapter, device=platform)
+    loaded = open_model(model, tokenizer=tokenizer, adapter=adapter, device=platform, mesh=options.get("mesh"))
     if isinstance(options.get("draft"), str) and options["draft"] != "lookup":
-        options["draft"] = open_model(options["draft"])
+        options["draft"] = open_model(options["draft"], device=platform, mesh=options.get("mesh"))
     if default_context is not None:
         options.setdefault("context", min(loaded.default_context, default_context))
     from jitney.session import Session
@@ -123,7 +127,12 @@ def open_session(
 
 
 def open_model(
-    model: str, *, tokenizer: str | None = None, adapter: str | None = None, device: str = "auto"
+    model: str,
+    *,
+    tokenizer: str | None = None,
+    adapter: str | None = None,
+    device: str = "auto",
+    mesh: str | None = None,
 ) -> "Model":
     """Sets JAX up for `device`, loads a model and prints its notices."""
     from jitney.model.files.locate import locate
@@ -131,9 +140,10 @@ def open_model(
     locate(model)  # a wrong name is refused before the seconds that JAX takes to import
     with _starting():
         configure_jax(device)
+        from jitney.engine.device.mesh import sends_weights
         from jitney.model.loading import load
 
-        loaded = load(model, tokenizer=tokenizer, adapter=adapter)
+        loaded = load(model, tokenizer=tokenizer, adapter=adapter, lazy=sends_weights(device, mesh))
     for notice in loaded.notices:
         logging.getLogger("jitney").warning("%s", notice)
     return loaded

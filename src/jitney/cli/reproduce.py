@@ -41,6 +41,9 @@ def reproduce(
     backend: Annotated[
         Literal["auto", "native", "pallas", "xla"] | None, typer.Option("--backend", help="By default, the receipt's.")
     ] = None,
+    mesh: Annotated[
+        str | None, typer.Option("--mesh", metavar="data=N,model=M", help="By default, the receipt's.")
+    ] = None,
     precision: Annotated[
         Literal["exact", "fast"] | None, typer.Option("--precision", help="By default, the receipt's.")
     ] = None,
@@ -61,6 +64,7 @@ def reproduce(
             precision=precision,
             backend=backend,
             device=device,
+            mesh=mesh,
             threads=threads,
             progress=update,
         )

@@ -7,7 +7,7 @@ import typer
 
 from jitney.cli import jobs, options, output
 from jitney.cli.groups import with_groups
-from jitney.cli.hosts import Hosts, Mesh, join
+from jitney.cli.hosts import Hosts, join, refuse_on_ray
 from jitney.model.errors import JitneyError
 
 
@@ -39,15 +39,13 @@ def score(
     chat_template_kwargs: options.ChatTemplateKwargs = None,
     encoding: options.Encoding = "utf-8",
     where: options.Where,
-    mesh: Mesh = None,
     hosts: Hosts = None,
     json: options.Json = False,
 ) -> None:
     """Write the log-probability and perplexity of each row. The same command resumes an interrupted job."""
     if job.output is None:
         raise JitneyError("name the output with -o or --output: a file, a FOLDER/, or - for standard output")
-    if job.engine == "ray" and (mesh or hosts):
-        raise JitneyError("--engine ray gives each device a model of its own, so it takes no --mesh or --hosts")
+    refuse_on_ray(job.engine, where.mesh, hosts)
     is_table = {"csv", "tsv"} & {*f"{job.out.name}.{job.output_format}".lower().split(".")[1:]}
     if word_logprobs and is_table and (token_logprobs or top_logprobs):
         raise JitneyError("with --word-logprobs a CSV has one word a row, and no place for tokens: use JSON Lines")
@@ -55,14 +53,14 @@ def score(
     if hosts is not None:
         if any(file.is_stream for file in source.files):
             raise JitneyError("with --hosts every process reads the input, so it cannot be a pipe")
-        join(hosts, mesh)
+        join(hosts, where.mesh)
     from jitney.scoring.options import Options
     from jitney.scoring.task import ScoringTask
 
     copying, extras = (text_column, id_column, keep_columns), (token_logprobs, top_logprobs, word_logprobs)
     arguments = options.template_arguments(chat_template_kwargs)
     chosen = Options(None, long, prefix, parse_special, *copying, *extras, arguments)
-    opening = job.opener(model, fallback=False, mesh=mesh, **vars(where))
+    opening = job.opener(model, fallback=False, **vars(where))
     task = ScoringTask(opening if hosts is None else cache(opening), chosen, job.keep_going, job.batch_size)
     if hosts is None:
         summary = job.run(task, source, job.executor(where))

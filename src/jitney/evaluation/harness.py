@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from jitney import receipts
 from jitney.engine.buckets import bucket
+from jitney.engine.device.mesh import sends_weights
 from jitney.engine.results import Scores, Span
 from jitney.engine.scoring.budget import fitting_rows
 from jitney.engine.settings import whole
@@ -268,11 +269,12 @@ def _session(model: Any, loading: dict[str, Any], context: int | None, placement
         if placement or context or loading["tokenizer"]:
             raise JitneyError("a session has its own tokenizer, context, device and precision")
         return model
-    device = placement.pop("device", "auto")
-    loaded = model if isinstance(model, Model) else load(str(model), **loading)
+    device = _device(placement.pop("device", "auto"))
+    lazy = sends_weights(device, placement.get("mesh"))
+    loaded = model if isinstance(model, Model) else load(str(model), lazy=lazy, **loading)
     for notice in loaded.notices:
         _log.warning("%s", notice)
-    settings: dict[str, Any] = {"precision": "exact", "device": _device(device)} | placement
+    settings: dict[str, Any] = {"precision": "exact", "device": device} | placement
     return Session(loaded, context=context, fallback=False, **settings)
 
 

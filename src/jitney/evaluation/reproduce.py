@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jitney.data.storage import File, locate
+from jitney.engine.device.mesh import sends_weights
 from jitney.engine.settings import real
 from jitney.evaluation import compare, perplexity, rerun_eval
 from jitney.evaluation.corpus import Corpus, Reading, Source
@@ -142,22 +143,24 @@ def _session(
     if isinstance(model, Session):
         return session_for(model, None, asked)
     asked = {name: value for name, value in asked.items() if value is not None}
+    recorded = {name: field(record, f"environment.{name}", str) for name in ("precision", "backend", "device")}
+    device, _, mesh = recorded["device"].partition(" mesh ")
+    recorded |= {"device": device.partition(":")[0], "mesh": mesh or None}
+    if asked.get("device", recorded["device"]) != recorded["device"]:
+        recorded |= {"backend": "auto", "mesh": None}
+    placement = recorded | asked
     if not isinstance(model, Model):
         name = _recorded_model(record) if model is None else os.fspath(model)
         dense = field(record, "model.weights_in_memory", str | None)
         if adapter is None and "adapter" in record["model"]:
             source = field(record, "model.adapter.source", dict | None) or {}
             adapter = _still_there(source.get("path"), "adapter").url
-        model = load(name, dtype="float32" if dense else None, tokenizer=tokenizer, adapter=adapter)
+        lazy = not dense and sends_weights(placement["device"], placement["mesh"])
+        model = load(name, dtype="float32" if dense else None, tokenizer=tokenizer, adapter=adapter, lazy=lazy)
         for notice in model.notices:
             logging.getLogger("jitney").warning("%s", notice)
-    recorded = {name: field(record, f"environment.{name}", str) for name in ("precision", "backend", "device")}
-    device, _, mesh = recorded["device"].partition(" mesh ")
-    recorded |= {"device": device.partition(":")[0], "mesh": mesh or None}
-    if asked.get("device", recorded["device"]) != recorded["device"]:
-        recorded |= {"backend": "auto", "mesh": None}
     context = field(record, "environment.context", int)
     try:
-        return session_for(model, context, recorded | asked)
+        return session_for(model, context, placement)
     except JitneyError as error:
         raise JitneyError(f"{error}. To run the result elsewhere, pass --device or --backend") from error

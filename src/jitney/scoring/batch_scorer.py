@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitney.data.records import Record
+from jitney.engine.device.mesh import sends_weights
 from jitney.jobs.task import FAR_ALONG
 from jitney.model.errors import JitneyError
 from jitney.model.loading import load
@@ -70,6 +71,7 @@ class BatchScorer:
         # Ray and other schedulers say here how many cores a worker has been given.
         if (cores := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(cores):
             placement.setdefault("threads", int(cores))
+        loading["lazy"] = not loading.get("dtype") and sends_weights(placement.get("device"), placement.get("mesh"))
         model = self._model if isinstance(self._model, Model) else load(self._model, **loading)
         session = session_for(model, self._options.context, placement)
         return RowScorer(session, self._options, self._keep_going, self._batch_size)

@@ -10,7 +10,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jitney.engine.device.placement import Placement, place
+from jitney.engine.device.placement import Placement, place, preferred_device
 from jitney.model.errors import JitneyError
 from jitney.model.ops.base import Ops, Precision
 from jitney.model.ops.mesh import MeshOps, cache_specs
@@ -92,6 +92,12 @@ def place_on_mesh(mesh: str, device: Any, backend: str, threads: int | None) -> 
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise JitneyError(f"{counts}, but their links do not form it: {error}") from error
     return MeshPlacement(first.device, first.backend, first.threads, Mesh(grid, (DATA, MODEL), (AxisType.Auto,) * 2))
+
+
+def sends_weights(device: Any, mesh: str | None) -> bool:
+    """Whether a session there keeps a copy of the weights of its own, so that a model for it is best loaded lazily."""
+    kind = preferred_device() if device in ("auto", None) else device
+    return mesh is not None or getattr(kind, "platform", kind) != "cpu"
 
 
 def _shape(mesh: str) -> tuple[int, int]:
