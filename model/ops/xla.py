@@ -176,10 +176,10 @@ class XlaOps(Ops):
         self, scores: Float[Array, "B T E"], live: Live, *, chosen: int, normalize: bool
     ) -> tuple[Int[Array, "B T chosen"], Float[Array, "B T chosen"]]:
         _, experts = lax.top_k(scores, chosen)
-        # A NaN may sort last, so it is carried over from the sum.
-        masses = jnp.exp(self._below_best(scores))
-        shares = jnp.take_along_axis(masses, experts, axis=-1) / self.total(masses)
-        return experts, self.rounded(shares / self.total(shares) if normalize else shares)
+        # A NaN may sort last, so it is carried over from the maximum.
+        below = self._below_best(scores)
+        masses = jnp.exp(jnp.take_along_axis(below, experts, axis=-1))
+        return experts, self.rounded(masses / self.total(masses if normalize else jnp.exp(below)))
 
     def mix(
         self,

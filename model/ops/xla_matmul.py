@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -33,7 +34,7 @@ def multiply(
     # The vendor's library reads plain floats where they lie, and only a single row is better off without it.
     most = 1 if part.coding is None and expert is None else FUSED_ROWS
     if accelerator and math.prod(x.shape[:-1]) <= most:
-        sums = sums_of_products(list(x.reshape(-1, columns)), matrix, axis=1)
+        sums = _sums_in_pairs([row * matrix for row in x.reshape(-1, columns)], axis=1)
         return jnp.stack(sums).reshape(*x.shape[:-1], rows)
     return product("...k,nk->...n", x, matrix)
 
@@ -52,9 +53,21 @@ def sums_of_products(factors: Sequence[Array], shared: Array, axis: int) -> Sequ
 
     That is one kernel, which reads `shared` once and takes in whatever gathers or decodes it. A dot needs it in memory.
     """
-    products = tuple(factor * shared for factor in factors)
-    zeros = (jnp.float32(0),) * len(products)
-    return lax.reduce(products, zeros, lambda left, right: tuple(map(jnp.add, left, right)), (axis,))
+    return _sums([factor * shared for factor in factors], axis)
+
+
+def _sums_in_pairs(products: Sequence[Array], axis: int) -> Sequence[Array]:
+    """XLA supposes that each operand of a reduction decodes the weights anew, and for five would rather write them out.
+
+    So two products make one complex operand.
+    """
+    sums = _sums([*map(lax.complex, products[::2], products[1::2]), *products[len(products) // 2 * 2 :]], axis)
+    return [part for each in sums for part in (each.real, each.imag)][: len(products)]
+
+
+def _sums(operands: Sequence[Array], axis: int) -> Sequence[Array]:
+    zeros = tuple(np.zeros((), operand.dtype) for operand in operands)
+    return lax.reduce(tuple(operands), zeros, lambda left, right: tuple(map(jnp.add, left, right)), (axis,))
 
 
 def _slabs(weight: Matrix) -> slabs.Slabs | None:
