@@ -82,7 +82,8 @@ def measure(case: Case, positions: int, precision: str | None = None, quick: boo
     cost = Traffic(compiled.as_text(), held, _kernel_shares(model, call, held / (2 * positions))).cost()
     cache = _nbytes((call.state.cache.keys, call.state.cache.values)) * held / (2 * positions)
     least = stored_bytes(model.weights) + cache
-    return Measure(compiled.memory_analysis().temp_size_in_bytes, cost, least, model.config.layers)
+    layers = model.config.layers - (case.program == "prefill")  # which needs only the last layer's keys and values
+    return Measure(compiled.memory_analysis().temp_size_in_bytes, cost, least, layers)
 
 
 def _kernel_shares(model: jitney.Model, call: Call, held: float) -> Callable[[int], float]:
@@ -118,12 +119,15 @@ def report(case: Case, found: Measure, largest: int = 0) -> None:
 def limits() -> dict[Case, float | None]:
     """The most that each step may move, as a multiple of the least. For a mixture its launches count instead."""
     steps = list(itertools.product(("decode", "speculate"), (1, 32)))
-    # With bfloat16 on xla a program spells out its layers, and all 32 take minutes to compile.
+    # With these types on xla a program spells out its layers, and all of them would take minutes to compile.
     most: dict[Case, float | None] = {Case("8b/8", "BF16", "xla", *step): 1.3 for step in steps}
     most[Case("8b/8", "BF16", "xla", "speculate", 32)] = 2.2  # cuBLAS needs a copy of the pages
-    most |= {Case("8b", "Q8_0", "xla", program, 1): 1.5 for program in ("decode", "speculate")}
+    most |= {Case("8b/8", "Q8_0", "xla", program, 1): 1.5 for program in ("decode", "speculate")}
     most |= {Case("8b", weights, "pallas", *step): 1.3 for weights in WEIGHT_TYPES for step in steps}
-    return most | {Case("30b-a3b", "Q4_K_M", b, p, 1): None for b in BACKENDS for p in ("decode", "prefill")}
+    most[Case("8b", "Q4_K_M", "pallas", "speculate", 32)] = 1.45  # its activations and logits are that much
+    mixtures = [("30b-a3b", "Q4_K_M", "pallas", program) for program in ("decode", "prefill")]
+    mixtures += [("30b-a3b", "Q4_K_M", "xla", "decode"), ("30b-a3b/12", "BF16", "xla", "prefill")]
+    return most | {Case(*case, 1): None for case in mixtures}
 
 
 def faults(case: Case, found: Measure, most: float | None) -> Iterator[str]:
@@ -148,7 +152,7 @@ def main() -> None:
     add("--positions", type=int, default=2048, help="that a decoding row holds, with room for twice that")
     add("--precision", choices=("exact", "fast"), help="by default exact for scoring, and else fast")
     add("--largest", type=int, default=0, metavar="N", help="list the N operations that move most")
-    add("--tpu", action="store_true", help="also lower each program for a TPU")
+    add("--tpu", action="store_true", help="also lower the named models' programs for a TPU")
     add("--optimize", action="store_true", help="optimize the kernels as a session does, which changes no figure")
     add("--limits", action="store_true", help="check the limits, and exit 1 if one is broken")
     given = parser.parse_args()
@@ -168,7 +172,7 @@ def main() -> None:
     for case in [*limited, *named]:
         try:
             found = measure(case, given.positions, given.precision, not given.optimize)
-            if given.tpu:
+            if given.tpu and case in named:
                 case.call("tpu", given.positions, given.precision).for_tpu()
         except Exception:
             failures.append(f"{case}: {traceback.format_exc()}")

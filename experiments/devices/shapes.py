@@ -40,6 +40,7 @@ SHAPES = {
     # An eighth of that one's layers and vocabulary, and so of all that a step moves.
     "8b/8": _config(16032, 4096, 4, (32, 8, 128), FeedForward(14336, "silu")),
     "30b-a3b": _config(151936, 2048, 48, (32, 4, 128), Mixture(128, 8, 768, "silu")),  # Qwen3's
+    "30b-a3b/12": _config(12656, 2048, 4, (32, 4, 128), Mixture(128, 8, 768, "silu")),
 }
 
 

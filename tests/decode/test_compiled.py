@@ -116,7 +116,7 @@ def test_a_gpu_is_compiled_for_without_autotuning():
         platform = "gpu"
 
     options = Placement(Gpu(), "xla", 1).compiler_options
-    assert options == {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    assert options.items() >= {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}.items()
     jax.jit(jnp.negative).lower(1.0).compile(options)  # XLA refuses an option that it does not know
 
 

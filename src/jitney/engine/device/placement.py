@@ -27,8 +27,8 @@ DEVICES = ("auto", "cpu", "gpu", "tpu")
 BACKENDS = ("auto", "native", "pallas", "xla")
 MOST_THREADS = 256
 # Autotuning picks a GPU's kernels by timing them, so two runs may sum in different orders. Without it XLA's own matmuls
-# get the smallest tile, so they are left to cuBLAS.
-GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# get the smallest tile, so they are left to cuBLAS. Merging the products of one input would copy their weights.
+GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 LEAST_APART = 1 << 21  # values in a matrix. Copying a smaller one costs about as much as a launch.
 NO_KERNELS = "Jitney was installed without a C++ compiler, so it uses the xla back end, which is much slower on a CPU"
 
@@ -104,10 +104,10 @@ class Placement:
         ops = self.ops("exact")
         if ops.reads_panels:
             return self._send(pack(weight.tensors) if isinstance(weight, Unread) else weight)
-        # cuBLAS multiplies by these, and cannot read them from a stack.
-        floats = len(weight.shape) == 2 and not any(layout.planes for layout in layouts_of(weight))
+        # XLA would copy these out of their stack at every step: floats for cuBLAS, and 8-bit codes for its own kernels.
+        wide = len(weight.shape) == 2 and all(layout.bits in (0, 8) for layout in layouts_of(weight))
         large = len(weight.places) > 1 and math.prod(weight.shape) >= LEAST_APART
-        apart = floats and large and self.device.platform == "gpu" and ops.uses_xla_matmul
+        apart = wide and large and self.device.platform == "gpu" and ops.uses_xla_matmul
         return transfer(weight, ops, partial(self._send_matrix, module=module), apart)
 
     def read(self, results: Any) -> Any:
