@@ -21,7 +21,7 @@ plugins:
           paths: [build/linked]
           options:
             extensions: ["docs/hooks.py:FieldComments"]
-            filters: ["!^_"]
+            filters: ["!^_", "^__call__$"]
             heading_level: 3
             inherited_members: true
             members_order: source
