@@ -10,12 +10,10 @@ from jitney.model.conventions import translated, updated
 from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.plan import plan_of
 from support.cli import jitney
-from support.data import TINY, shared_file
+from support.data import TINY
 
-PUBLISHED = [
-    *("DeepSeek-V2-Lite", "DeepSeek-V3", "LFM2.5-1.2B-Instruct", "Ministral-3-3B", "Mixtral-8x7B-v0.1", "Olmo-3-7B"),
-    *("Qwen3.5-35B-A3B", "gemma-2-9b", "gemma-4-26B-A4B", "gemma-4-E2B", "gpt-oss-20b", "pythia-70m"),
-]
+CONFIGS = TINY.with_name("configs")
+PUBLISHED = sorted(path.parent.name for path in CONFIGS.glob("*/config.json"))
 
 
 def inspected(path, *flags):
@@ -25,8 +23,9 @@ def inspected(path, *flags):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_module_declares_the_tensors_that_transformers_builds(name):
-    folder = shared_file(f"configs/{name}")
-    config, shapes = (json.loads((folder / file).read_text()) for file in ("config.json", "tensors.json"))
+    folder = CONFIGS / name
+    config, rows = (json.loads((folder / file).read_text()) for file in ("config.json", "tensors.json"))
+    shapes = {pattern.format(layer): shape for pattern, shape, layers in rows for layer in layers}
     tensors = {key: Tensor(key, tuple(shape), GGMLQuantizationType.BF16, None) for key, shape in shapes.items()}
     plan = plan_of(updated(translated(Checkpoint(config, tensors, ()), name)))  # refuses any that is missing or left
     assert not plan.notices
@@ -48,11 +47,11 @@ def is_text(name):
 def test_inspect_gives_the_memory_of_published_checkpoints():
     # The weights' files have 13.76 GB. Half of the 24 layers see only 128 positions. They keep three such windows, each
     # with 64 positions before it and a page of slack, and a chunk of 128: 752 positions, in a pool of 1,024.
-    memory = inspected(shared_file("configs/gpt-oss-20b/config.json"), "--context", 4096)["memory"]
+    memory = inspected(CONFIGS / "gpt-oss-20b/config.json", "--context", 4096)["memory"]
     assert memory["weights"] == pytest.approx(13.76e9, rel=0.01)
     assert memory["cache_exact"] == 2 * memory["cache_fast"] == 12 * (4096 + 1024) * 1024 * 4
     # Latent attention keeps 512 + 64 values for each position and layer. 163,840 positions take a pool of 2**18.
-    assert inspected(shared_file("configs/DeepSeek-V3"))["memory"]["cache_fast"] == 2**18 * 61 * 576 * 2
+    assert inspected(CONFIGS / "DeepSeek-V3.1")["memory"]["cache_fast"] == 2**18 * 61 * 576 * 2
 
 
 def test_inspect_needs_no_weights_to_tell_what_loading_would(tmp_path):
