@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jitney.model.config import Config
 from jitney.model.errors import JitneyError
@@ -42,6 +42,11 @@ def prepared(config: Config, ops: Ops, tokens: Array, state: State | None) -> tu
 def spared(config: Config, state: State) -> State:
     """The state with room to go on. It is widened after the forward, so that a caller who drops it pays nothing."""
     return state.widened(min(max(2 * _capacity(state), LEAST_ROOM), config.context_length))
+
+
+def flagged(logits: Float[Array, "B T V"], state: State) -> Float[Array, "B T V"]:
+    """NaN for the positions that found no room, which can only happen under `jit`. `state` is the one before."""
+    return jnp.where(state.positions(logits.shape[1])[..., None] < _capacity(state), logits, jnp.nan)
 
 
 def _capacity(state: State) -> int:

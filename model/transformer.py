@@ -60,7 +60,8 @@ class Transformer(nn.Module):
         tokens, start = room.prepared(self.config, self.ops, tokens, state)
         live, parsed = jnp.ones(tokens.shape, bool), taps.parse_edits(edits, tap_shapes(self.config)) if edits else ()
         hidden, after, _ = self.forward(tokens, start, live, parsed)
-        return self.head(hidden, live), room.spared(self.config, after) if state is None else after
+        logits = self.head(hidden, live)
+        return (logits, room.spared(self.config, after)) if state is None else (room.flagged(logits, start), after)
 
     def forward(
         self, tokens: Tokens, state: State, live: Live, edits: taps.Edits = (), capture: Kinds = ()

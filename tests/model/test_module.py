@@ -52,6 +52,8 @@ def test_a_state_goes_on_from_where_it_was_and_grows(monkeypatch):
     module, variables, rows = tiny().module(), {"params": tiny().weights}, np.concatenate([TOKENS[:, ::-1], TOKENS])
     first, state = jax.jit(module.apply)(variables, rows[:, :10])
     assert state.table.shape == (2, 2)
+    cramped = np.isnan(jax.jit(module.apply)(variables, rows[:, 10:40], state)[0]).any((0, 2))
+    assert cramped.tolist() == [False] * 22 + [True] * 8  # under jit it cannot grow
     second, state = module.apply(variables, rows[:, 10:], state)
     found = jax.nn.log_softmax(np.concatenate([first, second], 1))[1]
     np.testing.assert_allclose(found, REFERENCE, rtol=0, atol=1e-4)
