@@ -37,6 +37,7 @@ nav:
   - Using Jitney:
       - commands.md
       - python.md
+      - interpretability.md
       - models.md
       - hub.md
       - tokenizers.md

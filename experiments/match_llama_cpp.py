@@ -16,8 +16,8 @@ WINDOW = 512
 FLOAT32 = "--no-repack -fa off -ctk f32 -ctv f32 -dev none --no-warmup"
 
 
-def theirs(model: str, text: str) -> float:
-    command = ["llama-perplexity", "-m", model, "-f", text, *f"-c {WINDOW} -b {WINDOW} --chunks 2 {FLOAT32}".split()]
+def theirs(model: str, text: str, window: int = WINDOW) -> float:
+    command = ["llama-perplexity", "-m", model, "-f", text, *f"-c {window} -b {window} --chunks 2 {FLOAT32}".split()]
     printed = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
     return float(re.findall(r"Final estimate: PPL = ([0-9.]+)", printed)[0])
 
