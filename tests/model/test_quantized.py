@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jitney.convert import convert
+from jitney.engine.device.placement import place
 from jitney.model.errors import JitneyError
 from jitney.model.files import views
 from jitney.model.files.gguf_file import open_gguf
@@ -80,6 +81,17 @@ def test_a_matrix_has_the_values_of_its_reference(case, tmp_path):
     packed = pack([tensor])
     assert [part.layout.name for part in packed.parts] == [CASES[case][1]]
     np.testing.assert_array_equal(jax.jit(unpack)(packed), values)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["gptq-act-order", "awq", "fp8", "mxfp4"])
+def test_pallas_multiplies_by_the_values_of_the_reference(case, tmp_path):
+    (tensor, values), placement = matrix(tmp_path, case), place("cpu", "pallas", None)
+    weight, columns = placement.put_matrix(pack([tensor]), "m"), values.shape[-1]
+    experts = np.ones((1, columns, 1), np.int32) if values.ndim == 3 else None
+    units, live = np.eye(columns, dtype=np.float32)[None], np.ones((1, columns), bool)
+    found = jax.jit(placement.ops("exact").linear)(units, weight, live, experts=experts)
+    np.testing.assert_array_equal(found.squeeze().T, values if experts is None else values[1])
 
 
 def test_the_second_version_of_gptq_stores_its_zero_points_as_they_are(tmp_path):

@@ -40,7 +40,8 @@ def as_multiplied(x, precision):
         [("Q4_K Q6_K", "exact"), ("BF16", "fast")],
         [
             *[(kinds, "exact") for kinds in ("F32", "F16", "BF16")],
-            *[(kinds, "fast") for kinds in ("F16", "Q8_0", "Q4_1", "Q2_K", "Q4_K", "Q6_K", "IQ4_XS", "FP8")],
+            *[(kinds, "fast") for kinds in ("F16", "Q8_0", "Q4_1", "Q2_K", "Q4_K", "Q6_K", "IQ4_XS")],
+            *[(kinds, "exact") for kinds in ("FP8", "MXFP4", "INT4")],
         ],
     ),
 )
