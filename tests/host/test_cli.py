@@ -25,13 +25,14 @@ from support.data import TINY
 MODEL, FOLDER = TINY / "llama" / "model.gguf", TINY / "llama" / "hf"
 
 
-def test_help_and_tokenize_import_nothing_slow():
+def test_help_tokenize_and_early_refusals_import_nothing_slow():
     script = f"""
 import sys
 from jitney.cli import main
 for arguments in (["--help"], ["--version"], ["inspect", "--help"], ["tokenize", {str(MODEL)!r}, "-p", "a"]):
     assert main(arguments) == 0
 assert main(["generate", "absent.gguf", "-p", "a"]) == 2
+assert main(["perplexity", {str(MODEL)!r}, "absent.txt"]) == 2
 assert not {{"jax", "flax", "ml_dtypes", "huggingface_hub", "jinja2"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)

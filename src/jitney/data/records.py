@@ -8,6 +8,8 @@ from typing import Any
 
 from jitney.model.errors import JitneyError
 
+# Names under which data sets keep what comes before or after a text.
+SURROUNDINGS = ("context", "system", "prompt", "prefix", "completion", "response", "tools")
 _ABSENT = object()
 
 

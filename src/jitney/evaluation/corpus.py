@@ -12,10 +12,9 @@ from typing import Any
 from jitney import files
 from jitney.data import inputs
 from jitney.data.readers import BOM, format_of, named_format, read_records
-from jitney.data.records import Record, as_text
+from jitney.data.records import SURROUNDINGS, Record, as_text
 from jitney.data.storage import File, locate
 from jitney.model.errors import JitneyError
-from jitney.scoring.forms import SURROUNDINGS
 
 Location = os.PathLike[str] | File
 Source = str | Location | Iterable[Location] | Iterable[str]  # a text, files, or rows

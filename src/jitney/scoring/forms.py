@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 
-from jitney.data.records import Record, as_list, as_text
+from jitney.data.records import SURROUNDINGS, Record, as_list, as_text
 from jitney.engine.results import Span
 from jitney.engine.settings import checked_ids
 from jitney.jobs.templates import template_arguments
@@ -16,8 +16,6 @@ from jitney.scoring.options import Options
 from jitney.scoring.rows import EncodedPair, PairEncoder, after_prefix, rolling_windows, truncated
 
 FORMS = ("text", "continuation", "messages", "tokens")
-# Names under which data sets keep what comes before or after a text.
-SURROUNDINGS = ("context", "system", "prompt", "prefix", "completion", "response", "tools")
 COUNTED_PAST = 20_000  # tokens past the context, so that a row which is somewhat too long is told its length
 
 _log = logging.getLogger("jitney")
