@@ -48,6 +48,8 @@ nav:
       - embedded.md
   - Measuring:
       - scoring.md
+      - corpus.md
+      - jobs.md
       - perplexity.md
       - lm-eval.md
       - receipts.md
