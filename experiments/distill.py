@@ -25,10 +25,10 @@ from jitney.convert import FILE_TYPES, convert
 from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.network import Network, Weights
 from jitney.model.ops.xla import XlaOps
+from jitney.model.outline import weight_shapes
 from jitney.model.saving import checkpoint_of
 from jitney.model.state import State
 from jitney.model.text.export import gguf_vocabulary
-from jitney.model.transformer import weight_shapes
 
 
 def served_logprobs(session: jitney.Session, windows: np.ndarray, vocabulary: int) -> jax.Array:

@@ -21,9 +21,10 @@ from jitney.model.files.hub_cache import Origin
 from jitney.model.forks import refuse_if_forked
 from jitney.model.network import Network, Weights
 from jitney.model.ops.base import Precision
+from jitney.model.outline import tap_shapes
 from jitney.model.taps import TapShapes
 from jitney.model.text.tokenizer import Tokenizer
-from jitney.model.transformer import Transformer, tap_shapes
+from jitney.model.transformer import Transformer
 
 
 @dataclass(frozen=True, eq=False)

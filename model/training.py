@@ -19,7 +19,8 @@ from jitney.model.ops.base import Ops, Precision
 from jitney.model.ops.differentiable import DifferentiableOps
 from jitney.model.ops.native import NativeOps
 from jitney.model.ops.xla import XlaOps
-from jitney.model.transformer import Tokens, Transformer, weight_shapes
+from jitney.model.outline import weight_shapes
+from jitney.model.transformer import Tokens, Transformer
 from jitney.model.weights.packed import Packed
 from jitney.model.weights.unread import Unread
 

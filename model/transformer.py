@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -15,7 +14,6 @@ from jitney.model.config import Config, Hidden, LayerSpec
 from jitney.model.layers.step import Step
 from jitney.model.ops.base import Live, Ops
 from jitney.model.ops.fusion import Value
-from jitney.model.ops.shapes import ShapeOps
 from jitney.model.ops.xla import XlaOps
 from jitney.model.stacks import Weights, initial_stacks, scan_layers
 from jitney.model.state import Cache, State
@@ -57,6 +55,8 @@ class Transformer(nn.Module):
         self, tokens: Tokens, state: State | None = None, *, edits: Mapping[str, taps.EditFunction] | None = None
     ) -> tuple[Float[Array, "B T V"], State]:
         """The logits after each token, and the state from which to go on. Without `state` the tokens start a text."""
+        from jitney.model.outline import tap_shapes  # which is made from this class
+
         tokens, start = room.prepared(self.config, self.ops, tokens, state)
         live, parsed = jnp.ones(tokens.shape, bool), taps.parse_edits(edits, tap_shapes(self.config)) if edits else ()
         hidden, after, _ = self.forward(tokens, start, live, parsed)
@@ -107,29 +107,3 @@ class Transformer(nn.Module):
         logits = step.linear("token_embd" if tied else "output", hidden, config.vocab_size).value
         logits = logits if config.logit_scale == 1 else logits * config.logit_scale
         return self.ops.soft_cap(logits, live, cap=config.logit_cap) if config.logit_cap else logits
-
-
-@lru_cache(64)
-def weight_shapes(config: Config) -> Weights:
-    """The shapes of the weights that `init` gives. Nothing is computed, and one layer of each stack is traced."""
-
-    def declare(model: Transformer, tokens: Tokens, state: State) -> None:
-        step, x = model.embed(tokens, state, tokens == 0, (), ())
-        model.head(step.norm("output_norm", model.layers(step, x, state, range(0))[0]), tokens == 0)
-
-    init = partial(Transformer(config, ShapeOps(), parent=None).init, method=declare)
-    return jax.eval_shape(lambda: init(jax.random.key(0), *_one_token(config)))["params"]
-
-
-@lru_cache(64)
-def tap_shapes(config: Config) -> taps.TapShapes:
-    def capture_all(weights: Weights) -> taps.Captured:
-        tokens, state = _one_token(config)
-        module = Transformer(config, ShapeOps(), parent=None).bind({"params": weights})
-        return module.forward(tokens, state, tokens == 0, capture=None)[2]
-
-    return jax.eval_shape(capture_all, weight_shapes(config)).shapes()
-
-
-def _one_token(config: Config) -> tuple[Tokens, State]:
-    return jnp.zeros((1, 1), jnp.int32), State.empty(config.state_spec, 1, 1)

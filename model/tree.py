@@ -14,8 +14,8 @@ from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.views import rearranged
 from jitney.model.kept.store import remembered
+from jitney.model.outline import weight_shapes
 from jitney.model.stacks import Weights, stack_path
-from jitney.model.transformer import weight_shapes
 from jitney.model.weights.aligned import aligned_empty
 from jitney.model.weights.pack import pack
 from jitney.model.weights.packed import Packed

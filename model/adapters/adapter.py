@@ -16,8 +16,8 @@ from jitney.model.architectures import ARCHITECTURES
 from jitney.model.architectures.common.translation import hf_name
 from jitney.model.config import Config
 from jitney.model.errors import JitneyError
+from jitney.model.outline import weight_shapes
 from jitney.model.stacks import Weights
-from jitney.model.transformer import weight_shapes
 from jitney.model.tree import subtree
 
 _STATIC = {"static": True}

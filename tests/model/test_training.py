@@ -17,7 +17,7 @@ from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.network import Network
 from jitney.model.ops import differentiable
 from jitney.model.ops.native import NativeOps
-from jitney.model.transformer import weight_shapes
+from jitney.model.outline import weight_shapes
 from jitney.model.weights.pack import pack_array
 from support.adapters import factor, randomized
 from support.backends import needs_native

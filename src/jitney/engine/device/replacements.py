@@ -9,7 +9,7 @@ from jitney.model.adapters.factors import factors_in, with_factors
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.network import Weights
-from jitney.model.transformer import weight_shapes
+from jitney.model.outline import weight_shapes
 from jitney.model.weights.packed import Packed
 
 
