@@ -94,6 +94,15 @@ def test_pallas_multiplies_by_the_values_of_the_reference(case, tmp_path):
     np.testing.assert_array_equal(found.squeeze().T, values if experts is None else values[1])
 
 
+@pytest.mark.parametrize("case", ["gptq", "awq"])
+def test_what_transformers_and_gptqmodel_add_to_the_settings_changes_no_value(case, tmp_path):
+    added = {"damp_percent": 0.1, "act_group_aware": True, "sym": True, "true_sequential": True, "batch_size": 1}
+    added |= {"cache_block_outputs": True, "backend": "auto", "pack_dtype": "int32", "method": case}
+    arrays, values = stored(case)
+    tensors = open_folder(write(tmp_path, CASES[case][0] | added, arrays)).tensors
+    np.testing.assert_array_equal(tensors["m.weight"].dense(), values)
+
+
 def test_the_second_version_of_gptq_stores_its_zero_points_as_they_are(tmp_path):
     arrays, values = stored("gptq-symmetric")
     arrays["m.qzeros"] = np.full((1, 4), 0x88888888, np.uint32).view(np.int32)
@@ -147,6 +156,7 @@ def test_a_nan_among_fp8_codes_stays_one(backend, tmp_path):
         ("gptq", {}, {"m.qzeros": None}, "lacks the tensor m.qzeros"),
         ("gptq", {}, {"m.weight": np.zeros((32, 96), np.float32)}, "both quantized and not"),
         ("gptq", FP8 | {"bits": None, "group_size": None, "damp_percent": None}, {}, "has dtype 'I32'"),
+        ("gptq", {"method": "qqq"}, {}, "method is 'qqq'"),
         ("awq", {"version": "gemv"}, {}, "version is 'gemv'"),
         ("awq", {"zero_point": False}, {}, "zero_point is False"),
         ("fp8", {"fmt": "e5m2"}, {}, "fmt is 'e5m2'"),

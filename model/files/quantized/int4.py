@@ -19,8 +19,9 @@ from jitney.model.metadata import Metadata
 
 _IN_TURN = (0, 1, 2, 3, 4, 5, 6, 7)  # which of a word's nibbles holds each of its eight codes
 _AWQ_TURN = (0, 4, 1, 5, 2, 6, 3, 7)
-# These say how the codes were found, or tune the kernels of other programs.
-_GPTQ_WITHOUT_EFFECT = """
+# These say how the codes were found, or tune the kernels of other programs. transformers, GPTQModel and AutoRound write
+# them for both methods.
+_WITHOUT_EFFECT = """
     act_group_aware amp autoround_version batch_size block_name_to_quantize cache_block_outputs damp_auto_increment
     damp_percent dataset desc_act disable_exllama enable_minmax_tuning enable_norm_bias_tuning
     enable_quanted_input exllama_config gradient_accumulate_steps hyb_act iters lm_head low_gpu_mem_usage lr
@@ -41,12 +42,7 @@ class Grouped(NamedTuple):
 
 def gptq(options: Metadata, parts: Parts) -> list[Tensor]:
     options.choice("bits", [4])
-    options.choice("pack_dtype", ["int32"], "int32")
-    options.choice("data_type", ["int"], "int")
-    ignore(options, *_GPTQ_WITHOUT_EFFECT.split())
-    overrides = options.section("dynamic").values()
-    if any(each not in ({}, {"bits": 4}) for each in overrides):
-        raise options.refusal("dynamic", "but may only leave modules out")
+    _check_shared(options)
     formats = ["gptq", "gptq_v2"]
     version = options.choice("checkpoint_format", formats, options.choice("format", formats, "gptq"))
     group = group_size(options)
@@ -62,12 +58,22 @@ def gptq(options: Metadata, parts: Parts) -> list[Tensor]:
 
 def awq(options: Metadata, parts: Parts) -> list[Tensor]:
     options.choice("bits", [4], 4)
+    _check_shared(options)
     options.choice("zero_point", [True], True)
     for key in ("version", "format", "checkpoint_format"):
         options.choice(key, ["gemm", "GEMM"], "gemm")
     ignore(options, *_AWQ_WITHOUT_EFFECT)
     group = group_size(options)
     return [_awq_matrix(parts, module, group) for module in parts.stems(".qweight")]
+
+
+def _check_shared(options: Metadata) -> None:
+    options.only("method", options.raw("quant_method"))  # GPTQModel writes both
+    options.choice("pack_dtype", ["int32"], "int32")
+    options.choice("data_type", ["int"], "int")
+    ignore(options, *_WITHOUT_EFFECT.split())
+    if any(each not in ({}, {"bits": 4}) for each in options.section("dynamic").values()):
+        raise options.refusal("dynamic", "but may only leave modules out")
 
 
 def group_size(options: Metadata) -> int | None:
