@@ -191,7 +191,7 @@ def hf_settings(config: Config) -> hf_export.HfSettings:
     if dense == config.layers:  # the settings of experts are then required, and unused
         mixture = GroupedMixture(1, 1, mixture.width, mixture.activation, sigmoid=True)
     version = 3 if mixture.sigmoid else 2
-    settings = hf_export.decoder(config, f"deepseek_v{version}", f"DeepseekV{version}") | {
+    settings: hf_export.HfSettings = hf_export.decoder(config, f"deepseek_v{version}", f"DeepseekV{version}") | {
         "head_dim": rope.size,
         "qk_rope_head_dim": rope.size,
         "qk_nope_head_dim": attention.head_size - rope.size,

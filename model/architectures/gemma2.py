@@ -7,6 +7,7 @@ from jitney.model.architectures.common.hf_rope import rope_settings, translate_r
 from jitney.model.architectures.common.hyperparameters import POST_NORMS, Hyperparameters
 from jitney.model.architectures.common.translation import Translation, plus_one
 from jitney.model.config import Config, LayerSpec
+from jitney.model.layers.attention import Attention
 
 PERIOD, DEPTH_OF_27B = 2, 46
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
@@ -16,7 +17,7 @@ def configure(file: Hyperparameters) -> Config:
     scores, logits = (file.number(OWN + key, file.number(key, cap, low=0), low=0) for key, cap in _CAPS.items())
     rope = file.rope()
     file.only("rope.freq_base_swa", rope.base)
-    attention = file.attention(rope=rope, scale=gemma.attention_scale(file, DEPTH_OF_27B), cap=scores)
+    attention: Attention = file.attention(rope=rope, scale=gemma.attention_scale(file, DEPTH_OF_27B), cap=scores)
     layer = LayerSpec(attention, file.feed_forward("gelu_tanh"), norms_after=POST_NORMS)
     return gemma.config(file, file.repeated(layer, PERIOD, window=4096), logit_cap=logits)
 

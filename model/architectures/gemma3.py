@@ -7,6 +7,7 @@ from jitney.model.architectures.common.hf_rope import layer_ropes, translate_rop
 from jitney.model.architectures.common.hyperparameters import POST_NORMS, Hyperparameters
 from jitney.model.architectures.common.translation import Translation, plus_one
 from jitney.model.config import Config, LayerSpec
+from jitney.model.layers.attention import Attention
 
 PERIOD, DEPTH_OF_27B = 6, 62
 _DEFAULTS = gemma.DEFAULTS | {"rope_local_base_freq": 1e4, "rope_theta": 1e6, "vocab_size": 262208}
@@ -16,7 +17,7 @@ _EPSILON = "attention.layer_norm_rms_epsilon"
 
 def configure(file: Hyperparameters) -> Config:
     rope = file.rope()
-    attention = file.attention(rope=rope, scale=gemma.attention_scale(file, DEPTH_OF_27B), norms="each head")
+    attention: Attention = file.attention(rope=rope, scale=gemma.attention_scale(file, DEPTH_OF_27B), norms="each head")
     layer = LayerSpec(attention, file.feed_forward("gelu_tanh"), norms_after=POST_NORMS)
     return gemma.config(file, file.repeated(layer, PERIOD, rope=sliding_rope(file, rope.size)))
 

@@ -6,6 +6,7 @@ from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.hyperparameters import Hyperparameters
 from jitney.model.architectures.common.translation import Translation
 from jitney.model.config import Config, LayerSpec
+from jitney.model.layers.attention import Attention
 
 _MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
@@ -19,7 +20,7 @@ def configure(file: Hyperparameters) -> Config:
     scores, embedding, residual, logits = (file.number(key, 0, low=0) for key in _MULTIPLIERS)  # 0 is unset
     rope = file.rope()
     rotates = file.flag("rope.scaling.finetuned", True)  # Granite's files use this key to turn rope off
-    attention = file.attention(
+    attention: Attention = file.attention(
         rope=rope if rotates else None, interleaved=True, scale=scores or file.head_size() ** -0.5
     )
     layer = LayerSpec(attention, file.feed_forward(), residual_scale=residual or 1.0)
