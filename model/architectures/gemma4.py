@@ -43,6 +43,8 @@ _DEFAULTS = gemma.DEFAULTS | {
     "sliding_window": 512,
     "vocab_size": 262144,
 }
+# Gemma 4 12B, which takes images and sound without encoders.
+_UNIFIED = _DEFAULTS | {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262144, "sliding_window": 1024}
 
 
 @dataclass(frozen=True)
@@ -259,7 +261,12 @@ def hf_settings(config: Config) -> hf_export.HfSettings:
 ARCHITECTURE = Architecture(
     name="gemma4",
     configure=configure,
-    model_types={"gemma4_text": _DEFAULTS, "gemma4": _DEFAULTS},
+    model_types={
+        "gemma4_text": _DEFAULTS,
+        "gemma4": _DEFAULTS,
+        "gemma4_unified_text": _UNIFIED,
+        "gemma4_unified": _UNIFIED,
+    },
     translate=translate,
     hf_settings=hf_settings,
     hf_shapes=hf_experts.fused,

@@ -22,8 +22,8 @@ from jitney.model.layers.attention import Attention
 from jitney.model.layers.deltanet import DeltaNet
 from jitney.model.layers.feed_forward import FeedForward
 from jitney.model.layers.mixture import Mixture
-from jitney.model.metadata import Metadata
 
+_RECURRENT = OWN + "recurrent_layers"
 DEFAULTS = {
     "head_dim": 256,
     "linear_conv_kernel_dim": 4,
@@ -40,15 +40,22 @@ DEFAULTS = {
 
 def configure(file: Hyperparameters, feed_forward: FeedForward | Mixture | None = None) -> Config:
     file.raw("rope.dimension_sections")  # for text, the sections' positions are all the same
-    period = file.integer("full_attention_interval", 4)
-    if (key := "attention.recurrent_layers") in file:  # Later converters list the layers too.
-        period = _period(file, key, file.choices(key, (True, False), file.integer("block_count"))[: file.layers])
-    if file.layers % period:
-        raise file.refusal("full_attention_interval", f"but the {file.layers} layers must be whole periods")
-    mixers = [*[_deltanet(file)] * (period - 1), file.attention(norms="each head", gated=True)]
+    recurrent = periodic(file.layers, file.integer(key := "full_attention_interval", 4))
+    for listed in ("attention.recurrent_layers", _RECURRENT):  # Later converters list the layers too.
+        if listed in file:
+            recurrent = file.choices(key := listed, (True, False), file.integer("block_count"))[: file.layers]
+    if all(recurrent):
+        raise file.refusal(key, f"but one of the {file.layers} layers must have full attention")
+    attention, deltanet, period = file.attention(norms="each head", gated=True), _deltanet(file), _period(recurrent)
     feed_forward, norms = feed_forward or file.feed_forward(), ("attn_norm", "post_attention_norm")
-    layers = [LayerSpec(mixer, feed_forward, norms, stack=place) for place, mixer in enumerate(mixers)]  # type: ignore[arg-type]
-    return file.config(layers * (file.layers // period))
+    return file.config(
+        [
+            LayerSpec(
+                deltanet if recurs else attention, feed_forward, norms, stack=n % period if period else 1 - recurs
+            )
+            for n, recurs in enumerate(recurrent)
+        ]
+    )
 
 
 def _deltanet(file: Hyperparameters) -> DeltaNet:
@@ -61,11 +68,10 @@ def _deltanet(file: Hyperparameters) -> DeltaNet:
     return DeltaNet(key_heads, value_heads, key_size, value_size, file.integer("ssm.conv_kernel", low=2, high=16))
 
 
-def _period(settings: Metadata, key: str, recurrent: list[bool]) -> int:
+def _period(recurrent: list[bool]) -> int:
+    """0 if the layers of attention do not come at one interval."""
     period = [*recurrent, False].index(False) + 1
-    if len(recurrent) % period or recurrent != periodic(len(recurrent), period):
-        raise settings.refusal(key, "but must repeat a period that ends in its one layer of full attention")
-    return period
+    return period if recurrent == periodic(len(recurrent), period) else 0
 
 
 def fused(layer: LayerSpec) -> Sequence[Fused]:
@@ -84,10 +90,12 @@ def translate(model: Translation) -> None:
     sections = rope.integers("mrope_section", 3, range(MAX_HEAD_SIZE)) if "mrope_section" in rope else [11, 11, 10]
     translate_rope(model, rope, partial=True)
     regular = periodic(model.metadata["block_count"], hf.integer("full_attention_interval", 4))
+    recurrent = hf_config.layer_types(hf, "linear_attention", regular)
+    period = _period(recurrent)
+    model.metadata |= {"full_attention_interval": period} if period else {_RECURRENT: np.array(recurrent)}
     key_heads, value_heads = hf.integer("linear_num_key_heads"), hf.integer("linear_num_value_heads")
     key_size, value_size = hf.integer("linear_key_head_dim"), hf.integer("linear_value_head_dim")
     model.metadata |= {
-        "full_attention_interval": _period(hf, "layer_types", hf_config.layer_types(hf, "linear_attention", regular)),
         "rope.dimension_sections": np.array([*sections, 0], np.int32),
         "ssm.conv_kernel": hf.integer("linear_conv_kernel_dim"),
         "ssm.state_size": key_size,

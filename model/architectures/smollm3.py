@@ -8,6 +8,7 @@ from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hyperparameters import Hyperparameters, periodic
 from jitney.model.architectures.common.translation import Translation
 from jitney.model.config import Config, LayerSpec
+from jitney.model.layers.attention import Attention
 
 PERIOD = 4
 _ROTATES = OWN + "rope_layers"
@@ -17,7 +18,7 @@ _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "rms_no
 def configure(file: Hyperparameters) -> Config:
     rope, feed_forward = file.rope(), file.feed_forward()
     rotates = file.choices(_ROTATES, (True, False), file.layers) if _ROTATES in file else periodic(file.layers, PERIOD)
-    attention = [
+    attention: list[Attention] = [
         file.attention(rope=rope if has_rope else None, interleaved=True, window=window)
         for has_rope, window in zip(rotates, file.windows(), strict=True)
     ]
@@ -33,8 +34,9 @@ def translate(model: Translation) -> None:
         rotates = [bool(mark) for mark in hf.choices("no_rope_layers", (0, 1, False, True), layers)]
     if rotates != periodic(layers, PERIOD):
         model.metadata[_ROTATES] = np.array(rotates)
-    if hf.flag("use_sliding_window", False):
-        hf_config.translate_window(model, hf_config.layer_types(hf, "sliding_attention", [not has for has in rotates]))
+    # transformers masks by layer_types, and use_sliding_window only fills those in.
+    usual = [hf.flag("use_sliding_window", False) and not has_rope for has_rope in rotates]
+    hf_config.translate_window(model, hf_config.layer_types(hf, "sliding_attention", usual))
 
 
 def hf_settings(config: Config) -> hf_export.HfSettings:

@@ -178,8 +178,22 @@ def test_next_token_prediction_blocks_are_skipped(tmp_path):
     model, plain = load(rewritten(tmp_path, "qwen35", metadata, extra)), load(TINY / "qwen35" / "model.gguf")
     assert (model.config, model.notices) == (plain.config, ())
     jax.tree.map(np.testing.assert_array_equal, model.weights, plain.weights)
-    with pytest.raises(JitneyError, match=r"recurrent_layers.*must repeat a period"):
-        load(rewritten(tmp_path, "qwen35", {"qwen35.attention.recurrent_layers": np.arange(4) != 1}))
+    with pytest.raises(JitneyError, match=r"recurrent_layers.*must have full attention"):
+        load(rewritten(tmp_path, "qwen35", {"qwen35.attention.recurrent_layers": np.ones(4, bool)}))
+
+
+def test_mlp_bias_may_show_in_shared_experts_alone(tmp_path):
+    def one_biased_mixture(tensors):
+        kept = {
+            key.replace("layers.1.", "layers.0."): x
+            for key, x in tensors.items()
+            if not re.search(r"layers\.[^1]", key)
+        }
+        return kept | {"model.layers.0.mlp.shared_experts.down_proj.bias": np.arange(64)}
+
+    settings = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_bias": True}
+    model = load(Variant("deepseek2", settings, one_biased_mixture).write(tmp_path))
+    np.testing.assert_array_equal(model.weights["blocks"]["ffn_down_shexp"]["bias"], [np.arange(64)])
 
 
 def test_only_longrope_makes_the_network_depend_on_the_context(tmp_path):
@@ -199,6 +213,7 @@ def test_only_longrope_makes_the_network_depend_on_the_context(tmp_path):
         ("experts-fused", "normalize_experts"),
         ("gemma3-capped", "attention_scale"),
         ("qwen35-narrow-keys", "ssm_value_size"),
+        ("qwen35-irregular", "recurrent_layers"),
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_not_convertible(name, lost, tmp_path):
@@ -238,7 +253,7 @@ def without(name):
         (Variant("qwen3moe", {"num_experts_per_tok": 5}), "expert_used_count is 5"),
         (Variant("gemma3", {"use_bidirectional_attention": True}), "use_bidirectional_attention"),
         (Variant("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}), "list of 8 positive"),
-        (Variant("qwen35", {"layer_types": ["full_attention", *["linear_attention"] * 3]}), "must repeat a period"),
+        (Variant("qwen35", {"layer_types": ["linear_attention"] * 4}), "must have full attention"),
         (Variant("qwen35", {"output_gate_type": "sigmoid"}), "output_gate_type is 'sigmoid'"),
     ],
 )

@@ -77,13 +77,26 @@ def _fused_experts(tensors):
     return fused
 
 
-def _two_periods(tensors):
-    """Layers 0, 1, 3, then 2, 0, 3 of the original."""
+def _layers(tensors, *originals):
+    """These layers of the original, each scaled by its new place."""
     deep = {name: array for name, array in tensors.items() if ".layers." not in name}
-    for layer, original in enumerate((0, 1, 3, 2, 0, 3)):
+    for layer, original in enumerate(originals):
         old, new = f".layers.{original}.", f".layers.{layer}."
         deep |= {name.replace(old, new): array * (1 + layer / 16) for name, array in tensors.items() if old in name}
     return deep
+
+
+def _hybrid(*originals):
+    kinds = ["full_attention" if layer == 3 else "linear_attention" for layer in originals]
+    settings = {"num_hidden_layers": len(kinds), "layer_types": kinds}
+    return Variant("qwen35", settings, lambda tensors: _layers(tensors, *originals))
+
+
+def _unified(tensors):
+    text = {
+        name.replace("model.", "model.language_model."): x for name, x in tensors.items() if "per_layer" not in name
+    }
+    return text | {"model.vision_embedder.pos_norm.weight": np.ones(8)}
 
 
 def _renamed(pattern, replacement, extra):
@@ -129,6 +142,9 @@ VARIANTS = {
     "smollm3-windows": Variant(
         "smollm3", _version_4(rope_theta=1e4, no_rope_layers=[1, 0, 1, 0], use_sliding_window=True, sliding_window=10)
     ),
+    "smollm3-listed-windows": Variant(
+        "smollm3", {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 10}
+    ),
     "olmo3-version-4": Variant("olmo3", _version_4(rope_theta=5e5, rope_scaling={"rope_type": "yarn", **_YARN})),
     "neox-in-sequence": Variant(
         "gptneox", _version_4(use_parallel_residual=False, rotary_pct=0.5, rotary_emb_base=500)
@@ -147,6 +163,12 @@ VARIANTS = {
     "gemma4-version-5.5": Variant(
         "gemma4-moe", {"per_layer_config": ABSENT, "global_head_dim": 64, "num_global_key_value_heads": 1}
     ),
+    "gemma4-unified": Variant(
+        "gemma4",
+        {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": ABSENT, "pad_token_id": 0},
+        _unified,
+        outer={"model_type": "gemma4_unified"},
+    ),
     "deepseek-yarn": Variant(
         "deepseek2", {"rope_interleave": False, **_rope("yarn", **_YARN, mscale=1.0, mscale_all_dim=0.7)}
     ),
@@ -159,6 +181,8 @@ VARIANTS = {
         "lfm2", _version_4(block_auto_adjust_ff_dim=True, block_ff_dim=130, block_multiple_of=32, rope_theta=1e4)
     ),
     "qwen35-narrow-keys": Variant("qwen35", {"linear_num_key_heads": 4, "linear_key_head_dim": 8}),
+    "qwen35-unfinished-period": _hybrid(0, 3, 1),
+    "qwen35-irregular": _hybrid(3, 0, 1),
     "qwen35-images": Variant(
         "qwen35",
         {"num_hidden_layers": 6, "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2},
@@ -166,7 +190,7 @@ VARIANTS = {
             "^model.",
             "model.language_model.",
             {"model.visual.merger.norm.weight": np.ones(8), "mtp.fc.weight": np.ones((64, 128))},
-        )(_two_periods(tensors)),
+        )(_layers(tensors, 0, 1, 3, 2, 0, 3)),
         outer={"model_type": "qwen3_5", "vision_config": _QWEN_SIGHT},
     ),
 }

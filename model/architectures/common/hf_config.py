@@ -19,7 +19,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-_BIASED = {"attention_bias": ".attn_output.bias", "mlp_bias": ".ffn_down.bias"}
+_BIASED = {"attention_bias": (".attn_output.bias",), "mlp_bias": (".ffn_down.bias", ".ffn_down_shexp.bias")}
 
 
 def translate_decoder(model: Translation) -> None:
@@ -49,8 +49,8 @@ def translate_sizes(model: Translation, epsilon_key: str = "rms_norm_eps") -> No
 
 def check_biases(model: Translation) -> None:
     """transformers would drop a bias that the configuration denies, and make up one that the checkpoint lacks."""
-    for key, ending in _BIASED.items():
-        present = any(name.endswith(ending) for name in model.tensors)
+    for key, endings in _BIASED.items():
+        present = any(name.endswith(endings) for name in model.tensors)
         if model.layers() and model.settings.flag(key, present) != present:
             raise model.settings.refusal(key, f"but the checkpoint has {'such' if present else 'no such'} biases")
 

@@ -19,7 +19,7 @@ _LAYER = re.compile(r"(?:layers|h)\.(\d{1,9})\.(.+)", re.ASCII)
 _BLOCK = re.compile(r"blk\.\d+\.")
 # Image and sound encoders, next-token-prediction blocks, and buffers that older releases of transformers saved.
 _SKIPPED = re.compile(
-    r"(?:vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|visual|mtp)\..*"
+    r"(?:vision_tower|audio_tower|multi_modal_projector|vision_embedder|embed_vision|embed_audio|visual|mtp)\..*"
     r"|.*rotary_emb\.inv_freq|(?:h|layers)\.\d+\.(?:attn|attention)\.(?:masked_)?bias"
 )
 _NAMES = {
