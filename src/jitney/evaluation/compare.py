@@ -90,7 +90,7 @@ def measure(runs: Sequence[Trial], plan: WindowPlan, progress: OnProgress | None
     passages = by_passage((window, _walk(runs, window, scored)) for window in plan)
     base, names = [passage[:, 0] for passage in passages], _names([run.model for run in runs])
     found = [_compared(run, names[at], [p[:, at] for p in passages], base) for at, run in enumerate(runs)]
-    receipt = plan.receipt("compare") | {"models": [record for _, record in found]}
+    receipt: JsonObject = plan.receipt("compare") | {"models": [record for _, record in found]}
     return Comparison([compared for compared, _ in found], receipt, receipt["protocol"]["prefix_token"])
 
 

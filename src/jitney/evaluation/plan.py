@@ -35,16 +35,17 @@ class WindowPlan:
         self._base, *others = (model.model if isinstance(model, Session) else model for model in models)
         self._tokenizer = self._tokenizer_of(self._base)
         self.protocol = asked.settled(self._tokenizer, usual=usual, most=most)
+        self._prefix = asked.prefix(self._tokenizer)
         self.windows = self.passages = self.tokens = self.words = self.bytes = 0
         self._digest, self._is_read = receipts.IdsDigest(), False
         self._others = [other for other in others if self._tokenizer_of(other).digest != self._tokenizer.digest]
         for other in self._others:
             if reason := self._tokenizer.disagreement(self._tokenizer_of(other)):
                 raise self._unpaired(other, reason)
-            if (own := asked.prefix(self._tokenizer_of(other))) != self.protocol.prefix_token:
+            if (own := asked.prefix(self._tokenizer_of(other))) != self._prefix:
                 self.corpus.note(
                     f"by itself {other.path} would start from {self._named(own)}; here all models start from "
-                    f"{self._named(self.protocol.prefix_token)}, as the base does"
+                    f"{self._named(self._prefix)}, as the base does"
                 )
 
     def __iter__(self) -> Iterator[Window]:
@@ -68,7 +69,7 @@ class WindowPlan:
 
     def receipt(self, kind: str) -> JsonObject:
         """The part of a receipt that does not depend on the model's weights."""
-        prefix = self.protocol.prefix_token
+        prefix = self._prefix
         return {
             "format": 1 if self.corpus.format_1 else receipts.FORMAT,
             "kind": kind,

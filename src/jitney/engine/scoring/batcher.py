@@ -117,7 +117,7 @@ class Batcher:
 
     def _admit(self, cache: CacheManager) -> None:
         """Fills the batch. A span whose context another is about to compute is put off, and then shares its pages."""
-        layout, waiting, put_off = self._layout, self._waiting, []
+        layout, waiting, put_off = self._layout, self._waiting, list[int]()
         ended = [at for at, each in enumerate(self._open) if not each.left]
         # They stay open for the spans that were put off, or their pages could be taken first.
         unclosed = [self._open[at].sequence for at in ended]
@@ -181,7 +181,8 @@ class Batcher:
         elif self._logits:
             results, interval = run(teacher_force_logits, *batch, tokens, counts, wait=False, top=self._top)
         else:
-            sizes = {"chunk": chunk, "head_chunk": max(1, runner.placement.pass_tokens // rows), "top": self._top}
+            head_chunk = max(1, runner.placement.pass_tokens // rows)
+            sizes: dict[str, Any] = {"chunk": chunk, "head_chunk": head_chunk, "top": self._top}
             results, interval = run(teacher_force, *batch, tokens, counts, skip, self._groups, wait=False, **sizes)
         for each, ids in fed.items():
             runner.cache.extend(each.sequence, ids)

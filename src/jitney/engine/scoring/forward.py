@@ -35,7 +35,7 @@ def forward(
     engine.witness("forward", tokens)
 
     def activation(name: str) -> Array:
-        value = (captured[name] if traced else np.asarray(captured[name]))[0, :count]
+        value: Any = (captured[name] if traced else np.asarray(captured[name]))[0, :count]
         value = value[..., :count] if name.endswith(taps.PATTERN) else value
         # JAX's arrays, so that an edit can index one by its position. A copy lets go of the other layers.
         return value if traced else jax.device_put(np.array(value), host_device())

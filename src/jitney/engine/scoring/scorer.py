@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -159,7 +159,7 @@ def _joined(span: Span, parts: Sequence[TokenLogprobs], top: int) -> Scores:
     if not parts:
         nothing = np.zeros((0, top), np.float32)
         return Scores([], nothing.sum(1), np.zeros(0, np.int32), nothing.astype(np.int32), nothing)
-    found = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    found: Any = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
     tokens = span.tokens[span.first : span.first + len(found.logprobs)]
     prefix = span.tokens[0] if span.first == 1 else None
-    return Scores(tokens, *vars(found).values(), prefix_token=prefix)
+    return Scores(tokens, found.logprobs, found.best, found.top_ids, found.top_logprobs, found.group_logprobs, prefix)
