@@ -80,7 +80,7 @@ def distribution(
         if penalties := sampling.penalties:
             wanted = jnp.any(penalties.presence) | jnp.any(penalties.frequency)
             logits = when(wanted, partial(penalties.subtract, history, lengths), logits)
-        allowed = True
+        allowed: Array | bool = True
         if sampling.constraints:
             allowed = sampling.constraints.mask(history, lengths, live, logits.shape[-1])
         if processors:

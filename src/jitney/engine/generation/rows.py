@@ -24,7 +24,7 @@ def rows_of(jobs: Sequence[Job], rows: int, capacity: int, on_host: bool = False
 
     NumPy's arrays stand in for JAX's, and reach the device with the call.
     """
-    histories, padded = [job.tokens for job in jobs], [*jobs, *jobs[:1] * (rows - len(jobs))]
+    histories, padded = [job.tokens for job in jobs], [*jobs, *[jobs[0]] * (rows - len(jobs))]
     lengths: Any = np.array([len(history) for history in histories] + [1] * (rows - len(jobs)), np.int32)
     limits: Any = np.array([job.limit for job in padded], np.int32)
     stop_ids = _table([list(job.stop_ids) for job in jobs], rows, LEAST_STOPS, -1, np.int32)
@@ -62,7 +62,7 @@ def _sampling(jobs: Sequence[Job], lengths: Any, on_host: bool) -> Sampling:
 
 
 def _table(entries: Sequence[Sequence[float]], rows: int, least: int, padding: float, dtype: type) -> Any:
-    table = np.full((rows, bucket(max(map(len, entries)), least)), padding, dtype)
+    table: Any = np.full((rows, bucket(max(map(len, entries)), least)), padding, dtype)
     for row, values in enumerate(entries):
         table[row, : len(values)] = values
     return table
