@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int
 
 from jitney.model.ops.base import Live, Place
@@ -161,6 +160,10 @@ def _attend(
 
 
 def _weighted_sums(shares: Float[Array, "Q B G S"], values: Float[Array, "B G S C"]) -> Float[Array, "Q B G C"]:
-    """One kernel that gathers the values too. Left to choose, XLA transposes them or writes the products out."""
-    products = values[:, :, None] * lax.optimization_barrier(shares.transpose(1, 2, 0, 3))[..., None]
-    return with_layout_constraint(products, Layout(tuple(range(5)))).sum(3).transpose(2, 0, 1, 3)
+    """One kernel that gathers the values too.
+
+    The products are taken flat. With axes of their own, XLA would transpose the values or write the products out.
+    """
+    (rows, groups, positions, size), flat = values.shape, lax.optimization_barrier(shares.transpose(1, 2, 0, 3).ravel())
+    products = values.reshape(rows, groups, 1, -1) * jnp.repeat(flat, size).reshape(rows, groups, len(shares), -1)
+    return products.reshape(rows, groups, -1, positions, size).sum(3).transpose(2, 0, 1, 3)
