@@ -46,7 +46,8 @@ def configure(file: Hyperparameters, feed_forward: FeedForward | Mixture | None 
             recurrent = file.choices(key := listed, (True, False), file.integer("block_count"))[: file.layers]
     if all(recurrent):
         raise file.refusal(key, f"but one of the {file.layers} layers must have full attention")
-    attention, deltanet, period = file.attention(norms="each head", gated=True), _deltanet(file), _period(recurrent)
+    attention: Attention = file.attention(norms="each head", gated=True)
+    deltanet, period = _deltanet(file), _period(recurrent)
     feed_forward, norms = feed_forward or file.feed_forward(), ("attn_norm", "post_attention_norm")
     return file.config(
         [
