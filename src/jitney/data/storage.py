@@ -131,7 +131,7 @@ class File:
     def digest(self) -> str:
         """What `sha256sum` prints."""
         with opened(self, unpack=False) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type, call-overload]
 
 
 Place = File | str | os.PathLike[str]
