@@ -1,5 +1,7 @@
 """The `pallas` back end's kernels in the interpreter."""
 
+import os
+
 import jax
 import pytest
 
@@ -10,6 +12,7 @@ needs_gpu_interpreter = pytest.mark.skipif(
 )
 GPU = pytest.param("gpu", marks=[needs_gpu_interpreter, pytest.mark.exhaustive])
 PLATFORMS = ["tpu", GPU]
+ALL = os.environ.get("JITNEY_TEST_PALLAS") == "all"
 
 
 def interpreted(platform, precision="exact"):
@@ -19,3 +22,10 @@ def interpreted(platform, precision="exact"):
 def cases(quick, others):
     """Parameters, of which `make test` runs only the `quick` ones."""
     return [*quick, *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in others)]
+
+
+def sampled_unless_all(others, *sample):
+    """Exhaustive parameters, of which the `others` run only with `JITNEY_TEST_PALLAS=all`."""
+    chosen = dict.fromkeys([*sample, *(others if ALL else ())])
+    unasked = pytest.param(None, marks=pytest.mark.skip(reason="slow: set JITNEY_TEST_PALLAS=all"))
+    return cases([], [case if isinstance(case, tuple) else (case,) for case in chosen]) or [unasked]

@@ -2,6 +2,7 @@
 
 import math
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ def multiply(
     rows, pairs = padded(x.reshape(-1, x.shape[-1]), WEIGHT_TILE[1]), math.prod(shape)
     wanted = jnp.repeat(live.reshape(-1), pairs // live.size)
     height = kernels.tile_height(-(-pairs // count), experts is not None, mode)
+    owners: Any
+    places: Array | slice
     if experts is None:
         rows, wanted, owners, places = padded(rows, height, 1), padded(wanted, height), 0, slice(pairs)
     else:

@@ -1,7 +1,6 @@
-"""Whole models in the interpreter. With `JITNEY_TEST_PALLAS=all` every tiny model runs on both platforms' kernels."""
+"""Whole models on the GPU's kernels, without a session, whose chunks would take that interpreter many minutes."""
 
 import json
-import os
 from functools import partial
 
 import jax
@@ -11,17 +10,11 @@ import pytest
 from jitney.model.state import State
 from jitney.model.weights.packed import Packed
 from support.data import TINY_MODELS, tiny_folder
-from support.pallas import interpreted, needs_gpu_interpreter
+from support.pallas import interpreted, needs_gpu_interpreter, sampled_unless_all
 from support.sessions import ids, tiny
+from support.taps import POSITIONS
 
-
-def models(*chosen):
-    """`chosen` are like "llama on tpu"."""
-    every = [f"{name} on {platform}" for platform in ("tpu", "gpu") for name in TINY_MODELS]
-    return [
-        pytest.param(*case.split(" on "), marks=[pytest.mark.exhaustive, *[needs_gpu_interpreter] * ("on gpu" in case)])
-        for case in (every if os.environ.get("JITNEY_TEST_PALLAS") == "all" else chosen)
-    ]
+pytestmark = needs_gpu_interpreter
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -49,23 +42,19 @@ def runner(name, ops):
     return run
 
 
-@pytest.mark.parametrize(
-    ("name", "platform"), models("gpt-oss on tpu", "gemma4-moe on tpu", "deepseek2 on tpu", "llama on gpu")
-)
-def test_tiny_models_match_transformers(name, platform):
-    tokens = json.loads((tiny_folder(name) / "tokens.json").read_text())
-    _, logprobs = runner(name, interpreted(platform))([tokens], len(tokens))
-    np.testing.assert_allclose(logprobs, np.load(tiny_folder(name) / "logprobs.npy"), rtol=0, atol=1e-4)
+@pytest.mark.parametrize("name", sampled_unless_all(TINY_MODELS, "llama"))
+def test_tiny_models_match_transformers(name):
+    tokens = json.loads((tiny_folder(name) / "tokens.json").read_text())[:POSITIONS]
+    _, logprobs = runner(name, interpreted("gpu"))([tokens], POSITIONS)
+    np.testing.assert_allclose(logprobs, np.load(tiny_folder(name) / "logprobs.npy")[:POSITIONS], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("precision", ["exact", "fast"] if os.environ.get("JITNEY_TEST_PALLAS") == "all" else ["fast"])
-@pytest.mark.parametrize(("name", "platform"), models("qwen35moe on tpu"))
-def test_logits_have_the_same_bits_in_any_batch_decoded_verified_or_scored(name, platform, precision):
-    run, tokens = runner(name, interpreted(platform, precision)), ids(10)
+@pytest.mark.parametrize("name", sampled_unless_all(TINY_MODELS))
+def test_logits_have_the_same_bits_in_any_batch_decoded_verified_or_scored(name):
+    run, tokens = runner(name, interpreted("gpu", "fast")), ids(10)
     scored = run([tokens], width=10)
     assert np.isfinite(scored).all()
     np.testing.assert_array_equal(run([tokens], width=5), scored, err_msg="verified")
     for rows in (1, 2, 5, 8, 64):
-        length = 2 if platform == "gpu" and rows > 1 else 10  # the GPU's interpreter takes seconds a token
-        decoded = run([*(ids(length, seed) for seed in range(1, rows)), tokens[:length]], width=1)
-        np.testing.assert_array_equal(decoded, scored[:, :length], err_msg=f"decoded among {rows} rows")
+        decoded = run([*(ids(2, seed) for seed in range(1, rows)), tokens[:2]], width=1)
+        np.testing.assert_array_equal(decoded, scored[:, :2], err_msg=f"decoded among {rows} rows")

@@ -80,6 +80,7 @@ def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"]
         count = jnp.where(owner < 0, 0, jnp.minimum(block_steps, steps - first))
 
         def fetch(step: Array, stage: Array, barrier: Ref) -> None:
+            copies: list[tuple[Ref, tuple, Ref]]
             copies = [(term, (held,), buffers[0].at[stage, i, pl.ds(0, height)]) for i, term in enumerate(terms)]
             copies += [
                 (array, (owner, rows), buffer.at[stage]) for array, buffer in zip(arrays, buffers[1:], strict=True)

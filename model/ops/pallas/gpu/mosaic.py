@@ -59,7 +59,7 @@ def filled(shape: tuple[int, ...], value: float) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), MATRIX if len(shape) == 2 else BY_ROW)
 
 
-def spread(x: Array, shape: tuple[int, int], axis: int = 0) -> Array:
+def spread(x: Array, shape: tuple[int, ...], axis: int = 0) -> Array:
     """A tile that has `x` along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), MATRIX)
 
@@ -112,7 +112,7 @@ def add_product(accumulator: Ref, left: Sequence[Any], right: Sequence[Ref]) -> 
             plgpu.wgmma(accumulator, a, b)
 
 
-def accumulated(shape: tuple[int, int], add: Callable[[Ref], None]) -> Array:
+def accumulated(shape: tuple[int, ...], add: Callable[[Ref], None]) -> Array:
     """The sum of the products that `add` starts, when they have finished."""
 
     def run(accumulator: Ref) -> Array:

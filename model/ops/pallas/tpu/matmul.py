@@ -26,7 +26,7 @@ def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"]
     (tokens, columns), outputs, coding = x.shape, weights.codes.shape[1], weights.coding
     height, arrays = tokens // len(owners), jax.tree.leaves(weights)
 
-    def span(block: Array, size: int) -> pl.Slice:
+    def span(block: Array, size: int) -> pl.Slice | slice:
         return pl.ds(pl.multiple_of(block * size, size), size)
 
     def matmul(owners: Ref, x: Ref, arrays: list[Ref], result: Ref, *turned: Ref) -> None:
