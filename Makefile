@@ -3,9 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 LINKED := build/linked
 SANITIZED := build/sanitized
+ARM := build/arm
+ARM_CXX := aarch64-linux-gnu-g++
 TEMPLATES := build/trl-1.20.0
 
-.PHONY: setup test test-exhaustive demo lint docs linked sanitize
+.PHONY: setup test test-exhaustive test-arm demo lint docs linked sanitize
 
 setup: $(INSTALLED)
 
@@ -37,6 +39,17 @@ sanitize: setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 JITNEY_LIBRARY=$(SANITIZED)/libjitney_kernels.so \
 		$(BIN)/pytest -n 2 tests/model/ops -k "not xla"
+
+# On Debian or Ubuntu for x86-64, where it installs the cross compiler and the emulator if they are missing.
+test-arm: setup
+	{ command -v $(ARM_CXX) && command -v qemu-aarch64; } >/dev/null || \
+		{ apt-get update && apt-get install --yes --no-install-recommends g++-aarch64-linux-gnu qemu-user; }
+	$(BIN)/cmake -S . -B $(ARM) -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$(ARM_CXX)
+	$(BIN)/cmake --build $(ARM) --parallel 2
+	$(ARM_CXX) -std=c++17 -pthread tests/native/run_kernels.cc model/native/pool.cc -ldl -o $(ARM)/run_arm
+	$(CXX) -std=c++17 -pthread tests/native/run_kernels.cc model/native/pool.cc -ldl -o $(ARM)/run_host
+	JITNEY_ARM_BUILD=$(ARM) $(BIN)/pytest tests/native
 
 # mypy and the API reference do not follow the mapping of folders to subpackages, so they read links laid out like the wheel.
 linked:
