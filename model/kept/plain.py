@@ -34,7 +34,7 @@ def to_plain(value: Any, arrays: list[np.ndarray]) -> Any:
     if isinstance(value, np.dtype | type(jnp.float32)):
         return ["dtype", np.dtype(value).name]
     if _is_record(kind) and _record(kind.__module__, kind.__qualname__) is kind:
-        own = value._asdict() if isinstance(value, tuple) else {f.name: getattr(value, f.name) for f in fields(value)}
+        own = value._asdict() if hasattr(value, "_asdict") else {f.name: getattr(value, f.name) for f in fields(value)}
         return ["record", kind.__module__, kind.__qualname__, to_plain(own, arrays)]
     raise NotPlain(kind.__name__)
 
@@ -48,7 +48,7 @@ def from_plain(plain: Any, arrays: Sequence[np.ndarray]) -> Any:
         case ["record", module, name, own]:
             return _record(module, name)(**from_plain(own, arrays))
         case [kind, *items]:
-            build = {"tuple": tuple, "list": list, "dict": dict, "frozenset": frozenset}[kind]
+            build: Any = {"tuple": tuple, "list": list, "dict": dict, "frozenset": frozenset}[kind]
             return build(from_plain(item, arrays) for item in items)
     return plain
 
