@@ -73,7 +73,7 @@ class JobOptions:
 
     def opener(self, model: str, **keywords: Any) -> Callable[..., "Session"]:
         """`open_session`, for a worker to call. One on a cluster has another working folder."""
-        named = {"model": model} | keywords
+        named: dict[str, Any] = {"model": model} | keywords
         for name in ("model", "tokenizer", "adapter", "draft") * (self.engine == "ray"):
             if named.get(name) and os.path.exists(named[name]):
                 named[name] = os.path.abspath(named[name])

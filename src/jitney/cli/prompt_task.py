@@ -179,11 +179,11 @@ class PromptWorker:
     def _submitted(self, batch: Batch, settings: Settings, number: int, record: Record) -> _PromptRow:
         row, rules = _PromptRow(number, record), self._task.rules
         try:
-            prompt = rules.prompt(record)
+            prompt: Any = rules.prompt(record)  # and its ids after the first sample
             rules.note_unused(record, is_chat := isinstance(prompt, list))
             own = {name: record.get(name) for name in CONSTRAINTS if record.holds(name)}
             own |= {"json_schema": record.decoded("json_schema")} if "json_schema" in own else {}
-            options = {
+            options: dict[str, Any] = {
                 "parse_special": rules.parse_special,
                 "chat_template_kwargs": template_arguments(record, rules.chat_template_kwargs, self._day)
                 if is_chat

@@ -26,7 +26,9 @@ def run_into_folder(driver: JobDriver, whole: JobInput, folder: OutputFolder, ov
     sources, targets = whole.each(), folder.targets(whole.files)[index::count]
     with folder.locked(shared=count > 1), ThreadPoolExecutor(LOOKUPS) as pool:
         old = None if overwrite else folder.header()
-        outcomes = [None] * len(targets) if overwrite else list(pool.map(_standing, targets, sources))
+        outcomes: list[Outcome | None] = [None] * len(targets)
+        if not overwrite:
+            outcomes = list(pool.map(_standing, targets, sources))
         missing = [at for at, outcome in enumerate(outcomes) if outcome is None]
         shares = [Share(sources[at], _resumable(targets[at], sources[at], old)) for at in missing]
         worker = driver.start(old, shares)

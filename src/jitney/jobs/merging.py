@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from operator import itemgetter
-from pathlib import Path
 
 from jitney.data.inputs import listed
 from jitney.data.storage import File, opened
@@ -83,7 +82,7 @@ def _part(path: File) -> _Part:
 
 
 def _check_complete(parts: Sequence[_Part]) -> None:
-    first, by_index = parts[0], dict[int, Path]()
+    first, by_index = parts[0], dict[int, File]()
     for part in parts:
         pair = f"{first.path} and {part.path}"
         if found := _changes(first.header, part.header):

@@ -117,7 +117,7 @@ def _to_stream_at_the_end(
 def _surveyed(driver: JobDriver, source: JobInput) -> JobInput:
     """The input of a single output, without the files that the job may leave out."""
     if driver.task.keep_going and len(source.files) > 1:
-        readable = []
+        readable: list[File] = []
         for each in replace(source, part=(0, 1)).each():
             try:
                 readable += each.surveyed().files

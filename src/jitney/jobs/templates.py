@@ -16,7 +16,7 @@ TEMPLATE_FIELDS = ("tools", "documents", "chat_template_kwargs")
 
 def template_date(tokenizer: Tokenizer, earlier: Header | None, today: date) -> date | None:
     """The day that the chat template is told, if it reads the clock. One day serves for all rows of a job."""
-    templates = (tokenizer.template_for(tools, fallback_chatml=True) for tools in (None, []))
+    templates = tokenizer.template_for(fallback_chatml=True), tokenizer.template_for([], fallback_chatml=True)
     if not any("strftime_now" in template for template in templates):
         return None
     recorded = date_of(earlier) if earlier else None

@@ -72,7 +72,7 @@ class BatchScorer:
         if (cores := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(cores):
             placement.setdefault("threads", int(cores))
         loading["lazy"] = not loading.get("dtype") and sends_weights(placement.get("device"), placement.get("mesh"))
-        model = self._model if isinstance(self._model, Model) else load(self._model, **loading)
+        model = self._model if isinstance(self._model, Model) else load(os.fspath(self._model), **loading)
         session = session_for(model, self._options.context, placement)
         return RowScorer(session, self._options, self._keep_going, self._batch_size)
 

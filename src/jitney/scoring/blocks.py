@@ -80,7 +80,7 @@ class RowScorer(Run):
         self._encoder = RowEncoder(tokenizer, vocabulary, self.options, self.day, self.format_1)
         self._taken = {*self.options.columns(), "truncated", *WORD_COLUMNS * self.options.word_logprobs}
         if self.options.word_logprobs:
-            self.scorer.groups = words.token_groups(tokenizer, vocabulary)
+            self.scorer.groups = words.token_groups(tokenizer, vocabulary)  # type: ignore[assignment]
 
     def scored(self, records: Iterable[tuple[int, Record]], done: int = 0) -> Iterator[ScoredBlock]:
         """The scorer's blocks. Without `keep_going`, the first bad row ends them."""
@@ -96,7 +96,7 @@ class RowScorer(Run):
             bad = block.pop()[0] if block[-1][0].error and not self.keep_going else None
             outputs = list(itertools.starmap(self._output, block))
             tallies = (row.tally(output.get("logprob", 0)) for (row, _), output in zip(block, outputs, strict=True))
-            yield ScoredBlock(outputs, sum(tallies, Tally()), bad and bad.record.refusal(bad.error))
+            yield ScoredBlock(outputs, sum(tallies, Tally()), bad.record.refusal(bad.error) if bad else None)
 
     def _prepared(self, number: int, record: Record) -> PreparedRow:
         o, id_column = self.options, self.options.id_column or "id"
@@ -147,7 +147,7 @@ class RowScorer(Run):
         if encoded.truncated:
             output["truncated"] = True
         if self.options.token_logprobs:
-            offsets = encoded.offsets and list(map(list, encoded.offsets))
+            offsets = [list(offset) for offset in encoded.offsets] if encoded.offsets else None
             output |= {"token_logprobs": logprobs, "token_ids": tokens, "offsets": offsets}
         if self.options.top_logprobs:
             ids, values = (joined(field)[: len(tokens)].tolist() for field in ("top_ids", "top_logprobs"))

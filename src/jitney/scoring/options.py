@@ -36,7 +36,8 @@ class Options:
             if field.name not in settings and field.name not in SINCE_FORMAT_2:
                 raise JitneyError(f"the receipt is damaged: it has no settings.{field.name}")
         known = {field.name: settings[field.name] for field in fields(Options) if field.name in settings}
-        return Options(**{"prefix_contexts": False} | known)
+        known.setdefault("prefix_contexts", False)
+        return Options(**known)
 
     def settled(self, session: Session, format_1: bool = False) -> "Options":
         """Checked, and with the session's defaults in place."""

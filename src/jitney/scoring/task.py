@@ -40,7 +40,7 @@ class ScoringWorker(RowScorer):
     def blocks(self, records: Iterable[tuple[int, Record]], done: int, name: str) -> Iterator[OutputBlock]:
         for block in self.scored(records, done):
             provisional = bool(block.bad) and not self.session.shape_invariant
-            bad = block.bad and str(block.bad)
+            bad = str(block.bad) if block.bad else None
             yield OutputBlock(json_lines(block.outputs), block.tally, self.report(), bad, provisional)
 
     @cached_property
