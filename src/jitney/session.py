@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -34,9 +35,13 @@ from jitney.model.forks import refuse_if_forked
 from jitney.model.model import Model
 from jitney.model.network import Weights
 from jitney.model.ops.base import Precision
+from jitney.model.taps import matching
 from jitney.spec import Drafter
 
 MOST_ROWS = 1024
+
+
+R = TypeVar("R", Turn, Scores)
 
 
 class Session:
@@ -116,20 +121,23 @@ class Session:
         """How many forwards have fed a chunk of prompt tokens."""
         return self._engine.batched_prefills
 
-    def generate(self, prompt: Prompt, *, processors: Iterable[Processor] = (), **options: Any) -> Turn:
+    def generate(
+        self, prompt: Prompt, *, processors: Iterable[Processor] = (), capture: str | Iterable[str] = (), **options: Any
+    ) -> Turn:
         """Continues text or ids, or answers chat messages.
 
         `options` are the fields of `Settings`, and `parse_special` (special tokens spelled in a text prompt),
         `chat_template_kwargs`, `edits` (as for `forward`), `on_token` (called with each `Token`; returning False ends
         the turn), `cancel` (a `threading.Event`) and `timeout` (seconds). Ctrl-C ends the turn too. A turn that is
-        ended so returns what it has, as `cancelled`.
+        ended so returns what it has, as `cancelled`. `capture` adds a `forward` over the prompt and the answer.
         """
+        names = self._tap_names(capture)
         with self.batch(1, processors=processors) as batch:
             job = batch.submit(prompt, **options)
             job.streamed = False
             while batch:
                 batch.step_or_interrupt()
-        return job.result()
+        return self._with_taps(job.result(), self._generating, job.tokens, names, options.get("edits"))
 
     def stream(self, prompt: Prompt, *, processors: Iterable[Processor] = (), **options: Any) -> Stream:
         """`generate`, as an iterator of text."""
@@ -199,14 +207,21 @@ class Session:
         *,
         top_logprobs: int = 0,
         edits: GivenEdits = None,
+        capture: str | Iterable[str] = (),
         on_logits: Callable[[int, Float[np.ndarray, "V"]], object] | None = None,
     ) -> Scores:
         """Scores every token of text, every id after the first, or a span.
 
         `on_logits(index, logits)` is given the logits that predict each scored token. Returning False stops there.
+        `capture` adds a `forward` over the same ids, the unscored ones included.
         """
-        span, scorer = span_of(self._engine, sequence), self.scorer(top_logprobs, edits)
-        return scorer.score([span], 1)[0] if on_logits is None else scorer.until_stopped(span, on_logits)
+        span, scorer, names = (
+            span_of(self._engine, sequence),
+            self.scorer(top_logprobs, edits),
+            self._tap_names(capture),
+        )
+        scores = scorer.score([span], 1)[0] if on_logits is None else scorer.until_stopped(span, on_logits)
+        return self._with_taps(scores, self._scoring, span.tokens, names, edits)
 
     def score_many(
         self,
@@ -245,6 +260,15 @@ class Session:
         self._latest = self._scoring
         tokens = encode_prompt(self._engine, prompt, parse_special, chat_template_kwargs, answered=False).tokens
         return forward.forward(self._engine, self._scoring, tokens, capture, edits)
+
+    def _tap_names(self, capture: str | Iterable[str]) -> list[str]:
+        return matching(capture, self.model.taps) if capture else []
+
+    def _with_taps(self, result: R, precision: Precision, tokens: list[int], names: list[str], edits: GivenEdits) -> R:
+        if not names:
+            return result
+        run = forward.forward(self._engine, precision, tokens[: self.context], names, edits)
+        return replace(result, activations=run.activations)
 
     def unembed(self, x: Float[ArrayLike, "... D"]) -> Float[np.ndarray, "... V"]:
         """The logit lens: the final norm and then the head, for values of the residual stream."""

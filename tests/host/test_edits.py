@@ -138,3 +138,15 @@ def test_mistakes_are_named_before_anything_runs():
         with pytest.raises(JitneyError, match=rf"edit of {LAST} must be an f\(x, position\)"):
             session.forward(PROMPT, edits={LAST: edit})
     assert session.forward(PROMPT).tokens == PROMPT
+
+
+def test_generate_and_score_capture_what_their_own_logprobs_came_from():
+    session, edits = session_of(draft="lookup", verify="coupled"), steering(0)
+    turn = session.generate(PROMPT, capture=LAST, edits=edits, **SAMPLED)
+    scores = session.score(PROMPT + turn.tokens, capture=[LAST], edits=edits)
+    np.testing.assert_array_equal(turn.activations[LAST], scores.activations[LAST], strict=True)
+    logprobs = special.log_softmax(session.unembed(turn.activations[LAST]), -1)[len(PROMPT) - 1 : -1]
+    np.testing.assert_allclose(logprobs[np.arange(12), turn.tokens], turn.token_logprobs, atol=1e-5)
+    assert session.score(PROMPT).activations is None
+    with pytest.raises(JitneyError, match="no tap 'resid'"):
+        session.generate(PROMPT, capture="resid", on_token=pytest.fail)

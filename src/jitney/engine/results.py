@@ -1,7 +1,7 @@
 """What a session returns."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -84,6 +84,7 @@ class Turn:
     # Of a chat reply whose format keeps these apart from the answer, such as gpt-oss's.
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
+    activations: dict[str, Float[Array, "T ..."]] | None = field(default=None, compare=False)  # with `capture`
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +115,7 @@ class Scores:
     top_logprobs: Float[np.ndarray, "N top"]
     group_logprobs: Float[np.ndarray, "N groups"] | None = None
     prefix_token: int | None = None  # the one unscored token that all follow, such as the BOS before a text
+    activations: dict[str, Float[Array, "T ..."]] | None = field(default=None, compare=False)  # with `capture`
 
     @property
     def logprob(self) -> float:
