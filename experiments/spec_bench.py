@@ -42,6 +42,9 @@ BASELINES = {
     "plain": "plain",
     "lookup": "plain",
     "lookup-ungated": "plain",  # with throughput_gate=0
+    "suffix": "plain",
+    "suffix-again": "plain-again",  # a second pass, over lightly edited prompts
+    "plain-again": "plain-again",
     "draft": "plain",
     "llama.cpp": "plain",
     "transformers": "plain",
@@ -186,10 +189,12 @@ def make_modes(args: argparse.Namespace, session: jitney.Session) -> dict[str, M
     model = session.model
     sessions = {
         "plain": jitney.Session(model),
-        "lookup": jitney.Session(model, draft="lookup", spec=args.spec),
-        "lookup-ungated": jitney.Session(model, draft="lookup", spec=f"{args.spec},throughput_gate=0"),
+        "lookup": jitney.Session(model, draft="lookup"),
+        "lookup-ungated": jitney.Session(model, draft="lookup", spec="throughput_gate=0"),
+        "suffix": jitney.Session(model, draft="suffix"),
         "draft": session,
     }
+    sessions |= {f"{name}-again": sessions[name] for name in ("plain", "suffix")}
     modes: dict[str, Mode] = {name: partial(jitney_answer, own) for name, own in sessions.items()}
     threads = session._engine.placement.threads
     if "llama.cpp" in args.modes:
@@ -226,7 +231,9 @@ def print_table(summary: dict[str, dict[str, dict[str, float | None]]]) -> None:
     print("| Mode | Figure |", " | ".join([*TASKS, "all"]), "|\n" + "|---" * (len(TASKS) + 3) + "|")
     for mode, tasks in summary.items():
         for figure, overall in tasks["all"].items():
-            trivial = (mode == "plain" and figure != "tokens/s") or (figure == "tokens per round" and overall == 1)
+            trivial = (mode.startswith("plain") and figure != "tokens/s") or (
+                figure == "tokens per round" and overall == 1
+            )
             if overall is not None and not trivial:
                 name = f"speed-up over {BASELINES[mode]}" if figure == "speed-up" else figure
                 print(f"| {mode} | {name} |", " | ".join(f"{task[figure]:.2f}" for task in tasks.values()), "|")
@@ -235,7 +242,7 @@ def print_table(summary: dict[str, dict[str, dict[str, float | None]]]) -> None:
 def plot(summary: dict[str, dict[str, dict[str, float | None]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    modes = [mode for mode in ("lookup", "draft", "assisted") if mode in summary]
+    modes = [mode for mode in ("lookup", "suffix", "suffix-again", "draft", "assisted") if mode in summary]
     figure = Figure(figsize=(12, 4), layout="constrained")
     for axes, name in zip(figure.subplots(1, 2), ("speed-up", "tokens per round"), strict=True):
         for index, mode in enumerate(modes):
@@ -249,24 +256,38 @@ def plot(summary: dict[str, dict[str, dict[str, float | None]]], path: Path) -> 
     figure.savefig(path, dpi=120)
 
 
+def edited(text: str) -> str:
+    return f"Please help with this. {text}"
+
+
+def check_tokens(runs: dict[str, Run], index: int) -> None:
+    for name in {"lookup", "lookup-ungated", "suffix", "suffix-again", "draft"} & runs.keys():
+        if runs[name].tokens != runs[BASELINES[name]].tokens:
+            sys.exit(f"{name} gave other tokens than plain decoding on prompt {index}")
+
+
 def run_tasks(args: argparse.Namespace) -> dict[str, Any]:
     model = jitney.load(args.model)
     session = jitney.Session(model, draft=jitney.load(args.draft) if args.draft else "lookup", spec=args.spec)
-    modes, records = make_modes(args, session), []
-    for index, (task, text) in enumerate(choose_prompts(args.prompts, args.per_task)):
+    modes, records, prompts = make_modes(args, session), [], choose_prompts(args.prompts, args.per_task)
+    again = {name: modes.pop(name) for name in list(modes) if name.endswith("-again")}
+    for index, (task, text) in enumerate(prompts):
         prompt = model.tokenizer.encode_chat([{"role": "user", "content": text}]).tokens
         verify_s, draft_s = measure_costs(session, prompt, SpecSettings.parse(args.spec)[0].max_draft + 1)
         order = reversed(modes) if index % 2 else modes
         runs = in_step({name: modes[name](prompt, args.tokens) for name in order})
-        for name in {"lookup", "lookup-ungated", "draft"} & runs.keys():
-            if runs[name].tokens != runs["plain"].tokens:
-                sys.exit(f"{name} gave other tokens than plain decoding on prompt {index}")
+        check_tokens(runs, index)
+        for name in {"lookup", "lookup-ungated", "draft"} & runs.keys() if not args.spec else ():
             runs[name] = predicted(runs[name], verify_s, draft_s if name == "draft" else 0)
         records.append({"task": task, "prompt": len(prompt), "verify_s": verify_s, "draft_s": draft_s, "runs": runs})
         print(task, {name: f"{run.timed} in {run.seconds:.2f} s" for name, run in runs.items()}, file=sys.stderr)
+    for index, (_, text) in enumerate(prompts if again else ()):
+        prompt = model.tokenizer.encode_chat([{"role": "user", "content": edited(text)}]).tokens
+        records[index]["runs"] |= in_step({name: mode(prompt, args.tokens) for name, mode in again.items()})
+        check_tokens(records[index]["runs"], index)
 
     groups = {task: [record for record in records if record["task"] == task] for task in TASKS} | {"all": records}
-    summary = {mode: {task: summarize(group, mode) for task, group in groups.items()} for mode in modes}
+    summary = {mode: {task: summarize(group, mode) for task, group in groups.items()} for mode in modes | again}
     print_table(summary)
     verify_ms = ", ".join(f"{1e3 * cost:.1f}" for cost in np.mean([record["verify_s"] for record in records], 0))
     draft_ms = 1e3 * np.mean([record["draft_s"] for record in records])
@@ -304,17 +325,19 @@ def main() -> None:
         command.add_argument("model")
         command.add_argument("--draft", required=command is useless)
         command.add_argument("--tokens", type=int, default=tokens)
-        command.add_argument("--spec", default="")
+        command.add_argument("--spec", default="", help="the settings of the mode draft")
         command.add_argument("-o", "--output", type=Path, required=True, help="the stem of the .json and .png files")
     tasks.add_argument("prompts", type=Path)
     tasks.add_argument("--per-task", type=int, default=3)
-    tasks.add_argument("--modes", nargs="+", choices=BASELINES, default=["plain", "lookup", "draft"])
+    tasks.add_argument("--modes", nargs="+", choices=BASELINES, default=["plain", "lookup", "suffix", "draft"])
     tasks.add_argument("--hf", nargs=2, metavar=("TARGET", "DRAFT"), help="the models for transformers")
     tasks.add_argument("--hf-dtype", default="bfloat16")
     args = parser.parse_args()
     for mode in getattr(args, "modes", ()):
         if BASELINES[mode] not in args.modes:
             parser.error(f"the mode {mode} needs the mode {BASELINES[mode]}")
+        if mode == "suffix-again" and "suffix" not in args.modes:
+            parser.error("the mode suffix-again needs the mode suffix")
         if (mode == "draft" and not args.draft) or (mode == "transformers" and not args.hf):
             parser.error(f"the mode {mode} needs {'--draft' if mode == 'draft' else '--hf'}")
     args.output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,9 @@
 """Brings any checkpoint to one form, that of llama.cpp's converter, so that the rest of loading is one path."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -12,9 +14,10 @@ from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.hf_config import check_biases
 from jitney.model.architectures.common.hf_experts import split_fused_experts
 from jitney.model.architectures.common.translation import Translation
+from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.files.gguf_file import open_gguf
-from jitney.model.files.hf_folder import open_folder
+from jitney.model.files.hf_folder import CONFIG, open_folder, read_json
 from jitney.model.metadata import Metadata
 
 _ENCODERS = r"(v|a|mm|mtp)\."  # of images and sound, which Ollama's files hold beside the text model
@@ -22,9 +25,18 @@ _ENCODERS = r"(v|a|mm|mtp)\."  # of images and sound, which Ollama's files hold 
 
 def open_model(path: Path, *, own_adapter: bool = False) -> Checkpoint:
     """A GGUF file or a Hugging Face folder. Nothing has yet checked its tensors against its settings."""
-    if not path.is_dir():
-        return updated(open_gguf(path))
+    file = None if path.is_dir() else open_gguf(path)
+    if is_draft_head(file.metadata if file else read_json(path / CONFIG) if (path / CONFIG).exists() else {}):
+        raise JitneyError(f"{path} holds a draft head, not a model. Give its target, and this as --draft")
+    if file:
+        return updated(file)
     return updated(translated(open_folder(path, own_adapter=own_adapter), str(path)))
+
+
+def is_draft_head(settings: Mapping[str, Any]) -> bool:
+    """From GGUF metadata or a `config.json`. A head's may otherwise look like llama's."""
+    named = f"{settings.get('general.architecture')} {settings.get('architectures')}".lower()
+    return "eagle3" in named or "draft_vocab_size" in settings or "speculators_model_type" in settings
 
 
 def translated(folder: Checkpoint, source: str) -> Checkpoint:

@@ -37,6 +37,7 @@ class StateSpec:
     pools: tuple[PoolSpec, ...]
     # For each recurrent array: its name, the number of layers that have one, and its shape for one row and layer.
     recurrent: tuple[tuple[str, int, tuple[int, ...]], ...] = ()
+    rewrites: int = 0  # a forward also writes the pools at so many positions before its first token
 
     @property
     def window(self) -> int:

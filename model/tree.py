@@ -60,9 +60,9 @@ def with_biases(config: Config, names: Collection[str]) -> Config:
     return replace(config, layer_specs=tuple(replace(spec, biases=biased[spec.stack]) for spec in config.layer_specs))
 
 
-def entries(config: Config) -> Iterator[TreeEntry]:
-    """Every tensor that a model of this configuration has."""
-    shapes = weight_shapes(config)
+def entries(config: Config, shapes: Weights | None = None) -> Iterator[TreeEntry]:
+    """Every tensor that a model of this configuration has. `shapes` are those of another module than `Transformer`."""
+    shapes = shapes or weight_shapes(config)
     yield from _entries(config, {name: leaves for name, leaves in shapes.items() if name != "blocks"})
     for stack, layers in config.stacks.items():
         path = stack_path(config, stack)
@@ -94,9 +94,10 @@ def _entries(
             yield TreeEntry(aliases.get(name, name), leaf, parts, fused.groups, path, layers, optional)
 
 
-def match(config: Config, tensors: Mapping[str, Tensor], source: str) -> list[TreeEntry]:
+def match(config: Config, tensors: Mapping[str, Tensor], source: str, shapes: Weights | None = None) -> list[TreeEntry]:
     """The entries, which `tensors` fill. Refuses a tensor that is missing, misshapen or left over."""
-    found, constants = remembered(("entries", config), lambda: list(entries(config))), rope_tensors(config)
+    found = list(entries(config, shapes)) if shapes else remembered(("entries", config), lambda: list(entries(config)))
+    constants = rope_tensors(config)
     left = dict.fromkeys(name for name in tensors if name not in constants)
     for entry in found:
         for name in entry.tensor_names:

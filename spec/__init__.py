@@ -1,6 +1,6 @@
 """Speculative decoding: a drafter proposes tokens, and the target checks them all in one pass."""
 
-from jitney.spec.drafter import Draft, Drafter, Request
+from jitney.spec.drafter import Draft, Drafter, Observation, Request
 from jitney.spec.lookup import PromptLookup
 from jitney.spec.loop import Progress, speculate
 from jitney.spec.model_drafter import ModelDrafter
@@ -12,6 +12,7 @@ __all__ = [
     "Draft",
     "Drafter",
     "ModelDrafter",
+    "Observation",
     "Progress",
     "PromptLookup",
     "Request",

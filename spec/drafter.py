@@ -1,17 +1,21 @@
 """What a drafter is asked, and what it answers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jitney.decode.logprobs import pick
 from jitney.decode.processors import Processors
 from jitney.decode.sampling import Sampling, distribution, draw
-from jitney.model.ops.base import Ops
-from jitney.model.state import State
+from jitney.model.network import Weights
+from jitney.model.ops.base import Live, Ops
+from jitney.model.state import PoolSpec, State
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +31,26 @@ class Draft:
     counts: Int[Array, "B"]
     logprobs: Float[Array, "B K V"] | None = None
 
+    def unless(self, certain: "Draft") -> "Draft":
+        """This draft, but in the rows where there is one that was chosen without chance."""
+        rows, logprobs = certain.counts[:, None] > 0, self.logprobs
+        if logprobs is not None:
+            sure = jnp.where(certain.tokens[..., None] == jnp.arange(logprobs.shape[-1]), 0.0, -jnp.inf)
+            logprobs = jnp.where(rows[..., None], sure, logprobs)
+        counts = jnp.where(rows[:, 0], certain.counts, self.counts)
+        return Draft(jnp.where(rows, certain.tokens, self.tokens), counts, logprobs)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The target's values at some positions of each row, which start at the length of the drafter's state."""
+
+    hidden: Mapping[str, Float[Array, "B T ..."]]  # by tap
+    following: Int[Array, "B T"]  # the token after each position
+    live: Live  # False for padding
+    ops: Ops
+    target: Weights
+
 
 @dataclass(frozen=True)
 class Request:
@@ -41,6 +65,10 @@ class Request:
     _sampling: Sampling
     _processors: Processors
     _purpose: int
+    room: Int[Array, "B"] | None = None  # what `depths` would be if the row's controller had no say
+    # The taps that the drafter names, at the position that predicted each row's last token.
+    hidden: Mapping[str, Float[Array, "B ..."]] = field(default_factory=dict)
+    target: Weights = field(default_factory=dict)  # its weights, as `ops` takes them
 
     def sample(
         self, logits: Float[Array, "B U"], tokens: Int[Array, "B S"], lengths: Int[Array, "B"], live: Bool[Array, "B"]
@@ -63,9 +91,24 @@ class Drafter(struct.PyTreeNode):
     # JAX takes dataclasses with the same fields for one structure, and could run one drafter's program for another.
     _class: type | None = struct.field(pytree_node=False, default=None, kw_only=True, repr=False)
 
+    taps: ClassVar[tuple[str, ...]] = ()  # the target's values that it reads
+    pools: ClassVar[tuple[PoolSpec, ...]] = ()  # what a drafter with taps keeps for each position
+    paces_itself: ClassVar[bool] = False  # whether it may use `request.room`, rather than `request.depths`
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "_class", type(self))
 
     def propose(self, request: Request, state: State | None) -> tuple[Draft, State | None]:
-        """A pure function. `state` is a draft model's, which the loop rolls back; other drafters pass on its None."""
+        """A pure function. `state` holds a draft model's cache or the drafter's `pools`, and the loop rolls it back.
+
+        Other drafters pass it on.
+        """
         raise NotImplementedError
+
+    def observe(self, seen: Observation, state: State) -> State:
+        """Writes its `pools`. It is part of every pass of the target, prefill included, if the drafter has `taps`."""
+        return state
+
+    def placed(self, put: Callable[[Weights], Weights]) -> Self:
+        """The drafter as the programs take it. `put` sends a weight tree to the session's devices."""
+        return jax.tree.map(np.asarray, self)

@@ -23,6 +23,7 @@ from jitney.spec.model_drafter import STRIDE
 from jitney.spec.rollback import rollback
 from jitney.spec.settings import SpecSettings
 from jitney.spec.verify import verifier_named
+from jitney.spec.watching import WatchedNetwork, lagging
 
 
 @jax.tree_util.register_dataclass
@@ -41,11 +42,16 @@ class Progress:
         return Progress(rows, control, Rules.of(settings), jnp.int32(draft_limit))
 
     @property
-    def depths(self) -> Int[Array, "B"]:
-        """How many drafts each row can use now. The budget's last token is always the target's own."""
+    def room(self) -> Int[Array, "B"]:
+        """How many drafts each row could use now. The budget's last token is always the target's own."""
         rows = self.rows
         room = (rows.limits - 1).clip(None, self.draft_limit + 1) - rows.lengths
-        return room.clip(0, self.control.depth) * (self.control.drafting & ~rows.done)
+        return room.clip(0) * ~(self.control.stopped | rows.done)
+
+    @property
+    def depths(self) -> Int[Array, "B"]:
+        """As many of those as its controller wants."""
+        return self.room.clip(0, self.control.depth) * self.control.drafting
 
     def behind(self, draft_lengths: Int[Array, "B"]) -> Bool[Array, "B"]:
         """The rows that want drafts from a model that has missed more of them than one step feeds."""
@@ -115,7 +121,9 @@ def speculate(
     for held in (state, draft_state):
         if held is not None and any(ring.shape[2] < ring_for(width) for ring in held.cache.recurrent.values()):
             raise JitneyError(f"rolling back {width} drafts takes a recurrent state with ring={ring_for(width)}")
-    verifier = verifier_named(verify)
+    verifier, watched = verifier_named(verify), network if isinstance(network, WatchedNetwork) else None
+    if drafter.taps and not watched:
+        raise JitneyError("a drafter with taps needs a session, which shows it the target's hidden states")
 
     def unfinished(carry: _Speculating) -> Bool[Array, ""]:
         going = (carry.rounds < rounds) & ~carry.progress.rows.done.all() & (carry.burst.counts.max() + width < BURST)
@@ -124,25 +132,37 @@ def speculate(
         return going & ((carry.rounds == 0) | ~carry.progress.behind(carry.draft_state.lengths).any())
 
     def step(carry: _Speculating) -> _Speculating:
-        rows, depths, noise = carry.progress.rows, carry.progress.depths.clip(0, width), verifier.draft_purpose
+        rows, room, noise = carry.progress.rows, carry.progress.room.clip(0, width), verifier.draft_purpose
         forced = Draft(*rows.forced(width)) if rows.sampling.constraints else None
         if forced:
-            depths = jnp.where(forced.counts > 0, 0, depths)
+            room *= forced.counts == 0
+        if watched:  # a text of one token has no hidden state yet
+            room *= carry.state.lengths > 0
+        depths, settings = jnp.minimum(carry.progress.depths, room), (rows.sampling, processors, noise)
         request = Request(
-            rows.tokens, rows.lengths, depths, width, network.vocab_size, ops, rows.sampling, processors, noise
+            rows.tokens, rows.lengths, depths, width, network.vocab_size, ops, *settings, room, {}, weights
         )
         with jax.named_scope("draft"):
-            draft, draft_state = _proposal(drafter, request, carry.draft_state)
-        carry, proposed = replace(carry, draft_state=draft_state), draft.counts
-        if forced:
-            draft = _in_place_of(draft, forced)
-        if ops.skips_padding and draft_state is not None:
+            draft, carry = propose(request, carry)
+        proposed = draft.counts
+        if forced:  # what a grammar forces is sure to be accepted
+            draft = draft.unless(forced)
+        if ops.skips_padding and (watched or carry.draft_state is not None):
             return judge(draft, proposed, carry)
         # A round without a draft gets a pass of its own, one token wide. Even padding that is skipped costs 4% of a
         # step, which matters to a drafter like lookup, whose rounds are mostly empty.
         some = draft.counts.any()
         carry = when(some, partial(judge, draft, proposed), carry)
         return when(~some, partial(judge, Draft(draft.tokens[:, :0], draft.counts), proposed), carry)
+
+    def propose(request: Request, carry: _Speculating) -> tuple[Draft, _Speculating]:
+        if not watched:
+            draft, draft_state = _proposal(drafter, request, carry.draft_state)
+            return draft, replace(carry, draft_state=draft_state)
+        behind = lagging(carry.state)
+        hidden = {tap: x[:, 0] for tap, x in watched.read(ops, behind, request.depths[:, None] > 0).items()}
+        draft, own = _proposal(drafter, replace(request, hidden=hidden), behind)
+        return draft, replace(carry, state=replace(carry.state, cache=(own or behind).cache))
 
     def judge(draft: Draft, proposed: Int[Array, "B"], carry: _Speculating) -> _Speculating:
         """`proposed` counts the drafter's own tokens, which alone its controller hears of."""
@@ -172,13 +192,6 @@ def speculate(
     return (end.progress, end.burst, draft_lengths), end.state, end.draft_state
 
 
-def _in_place_of(draft: Draft, forced: Draft) -> Draft:
-    """What a grammar forces is a draft that was sure to be drawn, and so is sure to be accepted."""
-    rows = forced.counts[:, None] > 0
-    logprobs = None if draft.logprobs is None else jnp.where(rows[..., None], 0, draft.logprobs)
-    return Draft(jnp.where(rows, forced.tokens, draft.tokens), draft.counts + forced.counts, logprobs)
-
-
 def _proposal(drafter: Drafter, request: Request, state: State | None) -> tuple[Draft, State | None]:
     returned = drafter.propose(request, state)
     if not (isinstance(returned, tuple | list) and len(returned) == 2):
@@ -190,4 +203,6 @@ def _proposal(drafter: Drafter, request: Request, state: State | None) -> tuple[
         if found is not None and jnp.shape(found) != wanted:
             raise JitneyError(f"a drafter returned {name} of shape {jnp.shape(found)}, not {wanted}")
     tokens, counts = (jnp.asarray(x, jnp.int32) for x in (draft.tokens, draft.counts))
-    return Draft(tokens, counts.clip(0, request.depths), draft.logprobs), state
+    return Draft(
+        tokens, counts.clip(0, request.room if drafter.paces_itself else request.depths), draft.logprobs
+    ), state

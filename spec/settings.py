@@ -8,6 +8,7 @@ from jitney.model.errors import JitneyError
 
 MOST_DRAFT = 15  # with the token before them, one pass verifies 16
 MOST_WINDOW = 2048
+LONGEST_MATCH = 32  # that suffix lookup tells from a longer one
 _MOST_ROUNDS = 2**24
 _SWITCHES = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
 
@@ -30,6 +31,9 @@ class SpecSettings:
     min_speedup: float = _setting(1.08, float, 1, 100)
     stats_window: int = _setting(100, int, 1, MOST_WINDOW)
     min_acceptance_rate: float = _setting(0.0, float, 0, 1)
+    copy_match: int = _setting(0, int, 0, LONGEST_MATCH)  # 0: only "suffix" copies, from a match of one token
+    max_copy: int = _setting(10, int, 1, MOST_DRAFT)
+    draft_vocab: int = _setting(0, int)  # 0 is all
 
     @staticmethod
     def parse(given: str | Mapping[str, Any] | None) -> tuple["SpecSettings", list[str]]:

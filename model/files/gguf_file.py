@@ -86,7 +86,7 @@ def _open_one(path: Path) -> Checkpoint:
 
 
 def _type(source: Source, entry: TensorInfo) -> GGMLQuantizationType:
-    if entry.type in SUPPORTED_TYPES:
+    if entry.type in SUPPORTED_TYPES or (entry.name, entry.type) == ("d2t", GGMLQuantizationType.I64):  # a head's ids
         return GGMLQuantizationType(entry.type)
     name = next((kind.name for kind in GGMLQuantizationType if kind == entry.type), f"{entry.type} (unknown)")
     raise JitneyError(

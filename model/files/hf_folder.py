@@ -31,9 +31,7 @@ def open_folder(path: str | Path, *, own_adapter: bool = False) -> Checkpoint:
     `own_adapter` says that an adapter in the folder is not being overlooked.
     """
     folder = Path(path)
-    names = weight_files(folder)
-    if not (folder / names[0]).exists() and names == [WEIGHTS]:
-        raise _no_weights(folder)
+    names = _present_weights(folder)
     if (folder / ADAPTER[0]).exists() and not own_adapter:
         raise JitneyError(
             f"{folder} holds a model and also an adapter ({ADAPTER[0]}), which transformers would apply. "
@@ -45,7 +43,14 @@ def open_folder(path: str | Path, *, own_adapter: bool = False) -> Checkpoint:
             f"transformers_weights in {folder / CONFIG} names other weights than {names[0]}. "
             f"Call the right ones {WEIGHTS} or {INDEX}, and remove that key"
         )
-    arrays: dict[str, StoredArray] = {}
+    arrays, files = folder_arrays(folder)
+    tensors, notices = assemble(config, arrays, str(folder))
+    return Checkpoint(config, tensors, files, notices)
+
+
+def folder_arrays(folder: Path) -> tuple[dict[str, StoredArray], tuple[Path, ...]]:
+    """The arrays of all shards, and the files: config.json, then the weights."""
+    names, arrays = _present_weights(folder), dict[str, StoredArray]()
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():
             raise JitneyError(f"shard {number} of {len(names)} is missing: {folder / name}")
@@ -53,8 +58,14 @@ def open_folder(path: str | Path, *, own_adapter: bool = False) -> Checkpoint:
         if repeated := arrays.keys() & shard.keys():
             raise JitneyError(f"tensor {min(repeated)!r} is in {folder / name} and in an earlier shard too")
         arrays |= shard
-    tensors, notices = assemble(config, arrays, str(folder))
-    return Checkpoint(config, tensors, tuple(folder / name for name in (CONFIG, *names)), notices)
+    return arrays, tuple(folder / name for name in (CONFIG, *names))
+
+
+def _present_weights(folder: Path) -> list[str]:
+    names = weight_files(folder)
+    if not (folder / names[0]).exists() and names == [WEIGHTS]:
+        raise _no_weights(folder)
+    return names
 
 
 def unwrapped(tensors: Mapping[str, T], file: Path) -> dict[str, T]:

@@ -16,6 +16,7 @@ MAX_AXES = 8
 _TYPES = {kind.name: kind for kind in FLOAT_TYPES}
 # The dtypes that quantized matrices are stored in, and NumPy's names for them.
 _PART_DTYPES = {"U8": "uint8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+_PART_DTYPES["BOOL"] = "bool"  # a draft head marks the tokens of its vocabulary
 # Older releases of transformers saved these constants, as booleans or integers, among the weights.
 _CONSTANTS = (".attn.bias", ".attention.bias", ".position_ids")
 

@@ -48,7 +48,7 @@ class Attention:
         if self.gated:
             gate = step.activate(step.linear("attn_gate", x, self.heads * self.head_size), "sigmoid")
             z = split_heads(gate * join_heads(z), self.head_size)
-        return step.linear("attn_output", join_heads(step.tap("attn.hook_z", z)), x.shape[-1]), state
+        return step.linear("attn_output", join_heads(step.tap("attn.hook_z", z)), step.config.width), state
 
     def keys_and_values(self, step: Step, x: Hidden) -> tuple[Heads | None, Heads | None]:
         k, v = (self.project(step, part, x, self.kv_heads) for part in "kv")

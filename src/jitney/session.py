@@ -1,5 +1,6 @@
 """`Session`: the one way to run a model."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -51,15 +52,16 @@ class Session:
     accelerator gives way to the CPU, with a notice, unless `device` names it or `fallback` is False.
     A `mesh` such as "data=4,model=2" spreads the work over several devices, and never gives way.
 
-    `draft` turns speculation on: "lookup", a smaller model or a `Drafter`. `verify` is "rejection" or "coupled", and
-    `spec` sets the fields of `SpecSettings`, as "max_draft=6,adaptive=0" or a mapping.
+    `draft` turns speculation on: "suffix", "lookup", "mtp", the path of an EAGLE-3 head, a smaller model or a
+    `Drafter`. `verify` is "rejection" or "coupled", and `spec` sets the fields of `SpecSettings`, as
+    "max_draft=6,adaptive=0" or a mapping.
     """
 
     def __init__(
         self,
         model: Model,
         *,
-        draft: str | Model | Drafter | None = None,
+        draft: str | os.PathLike | Model | Drafter | None = None,
         verify: str = "rejection",
         spec: str | Mapping[str, Any] | None = None,
         precision: Precision | None = None,
@@ -276,8 +278,13 @@ class Session:
         return forward.unembed(self._engine, self._scoring, x)
 
     def forget_prefix(self) -> None:
-        """Drops what the cache holds of ended turns, so that the next one prefills its whole prompt."""
+        """Drops what the cache holds of ended turns, so that the next one prefills its whole prompt.
+
+        Suffix lookup forgets them too.
+        """
         self._engine.forget()
+        if self._speculator:
+            self._speculator.forget()
 
     def set_weights(self, weights: Weights) -> None:
         """Serves from a tree like `model.weights` from now on. Forgets prefixes, and recompiles nothing.

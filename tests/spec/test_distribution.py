@@ -12,10 +12,14 @@ from scipy import stats
 from jitney.decode.loop import prefill
 from jitney.decode.rows import Rows
 from jitney.decode.sampling import Sampling
+from jitney.model.heads.head import HeadConfig, initial_weights
 from jitney.model.ops.base import Truncation
 from jitney.model.ops.library import library
 from jitney.model.state import State
 from jitney.spec import ModelDrafter, Progress, PromptLookup, SpecSettings, speculate, verify
+from jitney.spec.head_drafter import HeadDrafter
+from jitney.spec.suffix import SuffixLookup
+from jitney.spec.watching import DRAFTER, WatchedNetwork
 from support.backends import make_ops
 from support.speculation import blurred, resized, tiny
 
@@ -56,33 +60,52 @@ def exact_joint():
     return joint.ravel()
 
 
-def prefilled(model):
+def prefilled(network, weights):
     """Every row reads the prompt's first page from one copy, and has its second page to itself."""
-    network, column = model.network(), partial(np.full, ROWS, dtype=np.int32)
+    column = partial(np.full, ROWS, dtype=np.int32)
     state = State.empty(network.state_spec, ROWS, CAPACITY)
     state = State(state.cache, state.table.at[:, 0].set(0), state.slots, state.lengths)
     first = State(state.cache, state.table[:1], state.slots[:1], state.lengths[:1])
-    first = prefill(network, OPS, model.weights, first, np.array([PROMPT[:16]]), np.array([16]))
+    first = prefill(network, OPS, weights, first, np.array([PROMPT[:16]]), np.array([16]))
     state = State(first.cache, state.table, state.slots, column(16))
-    return prefill(network, OPS, model.weights, state, np.tile(PROMPT[16:-1], (ROWS, 1)), column(len(PROMPT) - 17))
+    return prefill(network, OPS, weights, state, np.tile(PROMPT[16:-1], (ROWS, 1)), column(len(PROMPT) - 17))
+
+
+def drafter_of(name):
+    """A draft model's state, and the drafter."""
+    if name in ("lookup", "suffix"):
+        return None, PromptLookup() if name == "lookup" else SuffixLookup(np.array([-1, 1, 0, 3, 3]), 1, 2)
+    if name == "copying":  # with a head: a draft model that falls behind would end the loop early
+        return None, SuffixLookup(np.array([-1]), 2, 2, drafter_of("mtp")[1])
+    if name in ("mtp", "eagle3"):
+        config, eagle = target().config, name == "eagle3"
+        taps = ("blocks.0.hook_resid_pre", "blocks.1.hook_resid_pre") if eagle else ("ln_final.hook_normalized",)
+        design = HeadConfig(HeadConfig.layer_of(config, eagle), taps, config.width, V - eagle, eagle)
+        weights = jax.jit(initial_weights, static_argnums=0)(design, jax.random.key(0))
+        return None, HeadDrafter(design, weights, np.array([0, 1, 3, 4]) if eagle else None)
+    draft, ids = blurred(target(), 0.5), None
+    weights = draft.weights
+    if name == "trimmed":
+        ids = np.array([0, 2, 3, 4])
+        weights = weights | {"output": {"kernel": weights["output"]["kernel"][ids]}}
+    return prefilled(draft.network(), draft.weights), ModelDrafter(draft.network(), weights, ids)
 
 
 def sample(drafter, verifier, processors=()):
-    model, draft, tokens = target(), blurred(target(), 0.5), np.zeros((ROWS, CAPACITY), np.int32)
+    model, tokens = target(), np.zeros((ROWS, CAPACITY), np.int32)
     tokens[:, : len(PROMPT)] = PROMPT
     whole, real = partial(np.full, ROWS, dtype=np.int32), partial(np.full, ROWS, dtype=np.float32)
     truncation = Truncation(real(TEMPERATURE), whole(TOP_K), real(TOP_P), real(0))
     seeds = np.random.default_rng(0).integers(0, 2**32, (ROWS, 2), np.uint32)
     sampling = Sampling(truncation, real(PENALTY), whole(LAST_N), seeds)
     rows = Rows(tokens, whole(len(PROMPT)), whole(len(PROMPT) + 4), whole(-1)[:, None], whole(0) > 0, sampling)
-    drafting = (
-        (prefilled(draft), ModelDrafter(draft.network(), draft.weights))
-        if drafter == "model"
-        else (None, PromptLookup())
-    )
-    inputs = (prefilled(model), *drafting, Progress.start(rows, SpecSettings(max_draft=2)), 3)
+    network, weights, (draft_state, proposer) = model.network(), model.weights, drafter_of(drafter)
+    if proposer.taps:
+        head = getattr(proposer, "fallback", proposer)
+        network, weights = WatchedNetwork.of(network, head), weights | {DRAFTER: head}
+    inputs = prefilled(network, weights), draft_state, proposer, Progress.start(rows, SpecSettings(max_draft=2)), 3
     options = {"width": 2, "verify": verifier, "processors": processors}
-    (progress, burst, _), *_ = speculate(model.network(), OPS, model.weights, *inputs, **options)
+    (progress, burst, _), *_ = speculate(network, OPS, weights, *inputs, **options)
     assert 0.1 < progress.control.accepted.sum() / progress.control.drafted.sum() < 0.9
     assert progress.control.drafted.mean() > 1
     return np.bincount(np.ravel_multi_index(np.asarray(burst.tokens[:, :3]).T, (V, V, V)), minlength=V**3)
@@ -99,6 +122,12 @@ def p_value(counts):
 @pytest.mark.parametrize("drafter", ["model", "lookup"])
 def test_three_tokens_follow_the_target(drafter, verifier):
     assert p_value(sample(drafter, verifier)) > 0.01
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("drafter", ["suffix", "copying", "trimmed", "mtp", "eagle3"])
+def test_so_do_they_with_every_other_drafter(drafter):
+    assert p_value(sample(drafter, "rejection")) > 0.01
 
 
 def argmax_of_residual(ops, target, proposal, otherwise, seeds, counters, live):

@@ -117,7 +117,9 @@ def open_session(
     """
     platform = "cpu" if (device, backend) == ("auto", "native") else device
     loaded = open_model(model, tokenizer=tokenizer, adapter=adapter, device=platform, mesh=options.get("mesh"))
-    if isinstance(options.get("draft"), str) and options["draft"] != "lookup":
+    from jitney.engine.generation.draft_source import names_a_model
+
+    if isinstance(options.get("draft"), str) and names_a_model(options["draft"]):
         options["draft"] = open_model(options["draft"], device=platform, mesh=options.get("mesh"))
     if default_context is not None:
         options.setdefault("context", min(loaded.default_context, default_context))

@@ -119,7 +119,7 @@ def _schema(path: str) -> Any:
 class Drafting(options.Where):
     draft: Annotated[
         str | None,
-        Option("--draft", "--model-draft", metavar="lookup|MODEL", help="Speculate, from the text or a small model."),
+        Option("--draft", "--model-draft", metavar="suffix|lookup|mtp|HEAD|MODEL", help="Speculate with this drafter."),
     ] = None
     verify: Annotated[
         Literal["rejection", "coupled"] | None, Option(help="How drafts are verified: by default, rejection.")

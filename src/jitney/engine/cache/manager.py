@@ -210,8 +210,8 @@ class CacheManager:
         self._make_room(sequence.replica, lambda: self._needs(sequence, lifted), sequence.slot + 1)
         self._open.append(sequence)
         for pages, table in sequence.tables.items():
-            if _shares_last_page(pages, table, length):
-                lifted |= {pages: self._lift_entries(pages, table, np.array([length // PAGE]))}
+            if shared := self._shared_last_page(pages, table, length):
+                lifted |= {pages: self._lift_entries(pages, table, np.array(shared))}
         for pages, (entries, contents) in lifted.items():
             table = sequence.tables[pages]
             pages.fill(table, sequence.replica, entries)
@@ -263,7 +263,9 @@ class CacheManager:
 
     def _needs(self, new: CachedSequence, lifted: _Lifted) -> dict[Pages, int]:
         """The free pages that let a new sequence and those open beside it run to their ends in pools of one size."""
-        needs = {pages: int(_shares_last_page(pages, table, len(new.tokens))) for pages, table in new.tables.items()}
+        needs = {
+            pages: len(self._shared_last_page(pages, table, len(new.tokens))) for pages, table in new.tables.items()
+        }
         needs[self.pages] += int((new.tables[self.pages] == NO_PAGE).sum())
         for sequence in [*self._on(new.replica), new] if self._spec.window and new.reserves else []:
             table = sequence.tables[self.window_pages]
@@ -273,6 +275,11 @@ class CacheManager:
             )
             needs[self.window_pages] += max(0, most - int((table != NO_PAGE).sum()))
         return needs | {pages: max(needs[pages], len(entries)) for pages, (entries, _) in lifted.items()}
+
+    def _shared_last_page(self, pages: Pages, table: Entries, length: int) -> list[int]:
+        """The entry in which a sequence of `length` tokens goes on writing, if that page is another's too."""
+        entry = max(0, length - self._spec.rewrites) // PAGE
+        return [entry] if entry * PAGE < length and table[entry] != NO_PAGE and pages.is_shared(table[entry]) else []
 
     def _make_room(self, replica: int, needs: Callable[[], dict[Pages, int]], slots: int) -> None:
         """Evicts a replica's closed sequences until it has so many free pages, and only then grows the cache."""
@@ -303,11 +310,6 @@ class CacheManager:
 
 def pool_size(pages: int) -> int:
     return bucket(pages, LEAST_PAGES)
-
-
-def _shares_last_page(pages: Pages, table: Entries, length: int) -> bool:
-    """Whether the page in which a sequence of `length` tokens goes on is another's too."""
-    return length % PAGE > 0 and table[length // PAGE] != NO_PAGE and pages.is_shared(table[length // PAGE])
 
 
 def _places(pages: Pages, entries: Entries) -> Entries:

@@ -26,6 +26,8 @@ from jitney.model.model import Model
 from jitney.model.network import Weights
 from jitney.model.ops import library
 from jitney.model.ops.base import Precision
+from jitney.spec.drafter import Drafter
+from jitney.spec.watching import DRAFTER, WatchedNetwork
 from jitney.witness import Kind
 
 T = TypeVar("T")
@@ -48,6 +50,7 @@ class Engine:
         self.step_s: dict[tuple[Any, int], float] = {}  # the latest time of a step, by its loop and number of rows
         self.ring = 1  # the entries of a recurrent state, of which speculation needs more
         self._draft: Model | None = None
+        self._watcher: Drafter | None = None
         self.notices = list(model.notices)
         self._backend, self._may_fall_back = backend, may_fall_back
         self.weights = model.weights
@@ -63,6 +66,10 @@ class Engine:
         self._draft = draft
         self.load_s += draft.load_s if draft is not self.model else 0
         self.notices += [f"the draft: {notice}" for notice in draft.notices]
+
+    def add_watcher(self, drafter: Drafter) -> None:
+        """Makes a drafter that reads taps part of every forward."""
+        self.network, self._watcher = WatchedNetwork.of(self.network, drafter), drafter
 
     def route(self, precision: Precision) -> Route:
         return Route(self.placement.name, self.placement.backend, precision, tuple(self.notices))
@@ -163,6 +170,8 @@ class Engine:
             start = time.perf_counter()
             other = next(iter(self._runners.values()), None)  # the precisions share their weights
             weights = other.weights if other else self.placement.put(self.weights)
+            if self._watcher and not other:
+                weights = weights | {DRAFTER: self._watcher.placed(self.placement.put)}
             runner = Runner(self.network, weights, self.placement, precision, self.ring)
             self._guard(runner)
             if self._draft:
@@ -177,7 +186,9 @@ class Engine:
         if self.placement.is_host or runner.ops.precision in self._judged:
             return
         probe = self.model.tokenizer.encode(guard.PROBE)[: min(guard.PROBE_TOKENS, self.context)]
-        guard.judge(runner, guard.on_the_cpu(self.network, self.weights, self.placement.threads), probe)
+        guard.judge(
+            runner, guard.on_the_cpu(self.model.network(self.context), self.weights, self.placement.threads), probe
+        )
         self._judged.add(runner.ops.precision)
 
     def _note_missing_kernels(self) -> None:

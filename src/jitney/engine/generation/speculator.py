@@ -1,4 +1,4 @@
-"""The host's side of speculation: the drafter, each job's controller, a draft model's sequences, and the gates."""
+"""The host's side of speculation: each job's controller, a draft model's sequences, and the gates."""
 
 import time
 from collections import defaultdict
@@ -14,11 +14,10 @@ from jitney.engine.cache.manager import CachedSequence
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.runner import Runner
 from jitney.engine.generation.bursts import Bursts, Running
+from jitney.engine.generation.draft_source import DraftSource, GivenDraft
 from jitney.engine.generation.job import Job
 from jitney.engine.results import Speculation
-from jitney.model.errors import JitneyError
-from jitney.model.model import Model
-from jitney.spec import Drafter, ModelDrafter, Progress, PromptLookup, SpecSettings, speculate
+from jitney.spec import Progress, SpecSettings, speculate
 from jitney.spec.control import RATE_UNIT, Control, Rules
 from jitney.spec.gate import Gate
 from jitney.spec.loop import ring_for
@@ -30,27 +29,17 @@ TIMED_TEXT = "throughput_gate=1 lets timing decide when to draft, so the same se
 class Speculator:
     """One for a session, whose batches hand it their bursts. The gates read the time from `clock`."""
 
-    def __init__(self, engine: Engine, draft: str | Model | Drafter, verify: str, settings: SpecSettings) -> None:
+    def __init__(self, engine: Engine, draft: GivenDraft, verify: str, settings: SpecSettings) -> None:
         self.clock: Callable[[], float] = time.perf_counter
-        self._engine, self._verify, self._settings, self._rules = engine, verify, settings, Rules.of(settings)
+        self._engine, self._settings, self._rules = engine, settings, Rules.of(settings)
         self._gates: dict[tuple[str, int], Gate] = defaultdict(lambda: Gate(settings))  # by device and active rows
         self._controls: dict[Job, Control] = defaultdict(lambda: Control.start(settings))
         self._sequences: dict[Job, tuple[Runner, CachedSequence]] = {}  # a draft model's, which may lag behind
-        self._drafter: Drafter | None = None  # None for a draft model, which the engine places as `runner.draft`
-        self._limit = engine.context  # the longest text that the drafter can continue
-        engine.ring = ring_for(settings.max_draft)
-        if isinstance(draft, Model):
-            if difference := engine.model.tokenizer.disagreement(draft.tokenizer):
-                raise JitneyError(f"the draft's tokenizer is not the model's: {difference}")
-            self._limit = min(engine.context, draft.default_context)
-            engine.add_draft(draft)
-        elif isinstance(draft, Drafter) and not isinstance(draft, ModelDrafter):
-            self._drafter = jax.tree.map(np.asarray, draft)
-        elif isinstance(draft, str) and draft == "lookup":
-            self._drafter = PromptLookup()
-        else:
-            given = repr(draft) if isinstance(draft, str) else f"a {type(draft).__name__}"
-            raise JitneyError(f"draft is {given}; it must be 'lookup', a model from jitney.load, or your own Drafter")
+        self._source = DraftSource(engine, draft, settings)
+        self._limit = self._source.limit
+        # Copying from earlier turns must not make a seed's text depend on them.
+        self._verify = "coupled" if self._source.copies else verify
+        engine.ring = ring_for(self._source.width)
 
     def compile(self, bursts: Bursts, runner: Runner, running: Running) -> None:
         if runner.draft:
@@ -99,8 +88,12 @@ class Speculator:
         """Hears that a job has ended, before its turn is put together."""
         job.speculation = _statistics(self._controls[job])
         del self._controls[job]
+        self._source.remember(job.tokens)
         if job in self._sequences:
             self._engine.release(*self._sequences.pop(job))
+
+    def forget(self) -> None:
+        self._source.forget()
 
     def _gate(self, runner: Runner, running: Running) -> Gate | None:
         """None where every burst is to draft."""
@@ -119,11 +112,10 @@ class Speculator:
     def _arguments(
         self, bursts: Bursts, runner: Runner, running: Running, progress: Progress
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        drafter, draft_state = self._drafter, None
+        drafter, draft_state = self._source.drafter(runner), None
         if draft := runner.draft:
-            drafter = ModelDrafter(draft.network, draft.weights)
             draft_state = draft.cache.state([self._sequence(draft, job, bursts.rows) for job in running], bursts.rows)
-        options = bursts.options(running) | {"width": self._settings.max_draft, "verify": self._verify}
+        options = bursts.options(running) | {"width": self._source.width, "verify": self._verify}
         return (draft_state, drafter, progress, bursts.steps(runner, speculate, running)), options
 
     def _speculate(self, bursts: Bursts, runner: Runner, running: Running, before: Progress) -> tuple[Emitted, Control]:
@@ -168,7 +160,7 @@ class Speculator:
 
 
 def speculator_of(
-    engine: Engine, draft: str | Model | Drafter | None, verify: str, spec: str | Mapping[str, Any] | None
+    engine: Engine, draft: GivenDraft | None, verify: str, spec: str | Mapping[str, Any] | None
 ) -> Speculator | None:
     verifier_named(verify)
     settings, warnings = SpecSettings.parse(spec)

@@ -1,0 +1,1 @@
+"""Draft heads: one layer that predicts further tokens from a model's hidden states."""
