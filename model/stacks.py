@@ -89,7 +89,7 @@ def _one_by_one(
     run_layer: RunLayer[Carry], carry: Carry, config: Config, blocks: Weights, layers: range
 ) -> tuple[Carry, dict[tuple[int, ...], Any]]:
     """`scan_layers` without a loop, for weights that are `Apart`. Alike layers are still traced only once."""
-    run, found = jax.jit(run_layer, static_argnums=0), {}
+    run, found = jax.jit(run_layer, static_argnums=0), dict[tuple[int, ...], Any]()
     for number in layers:
         spec = config.layer_specs[number]
         carry, result = run(spec, np.int32(number), layer_weights(config, blocks, spec, number), carry)

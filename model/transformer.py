@@ -91,12 +91,12 @@ class Transformer(nn.Module):
 
         def run(spec: LayerSpec, number: Array, weights: Weights, carry: tuple[Hidden, Cache]) -> tuple[Any, dict]:
             inputs = carry[0], replace(state, cache=carry[1])
-            y, after, found = Layer(spec, parent=None).apply({"params": weights}, step, number, *inputs)
+            y, after, found = Layer(spec, parent=None).apply({"params": weights}, step, number, *inputs)  # type: ignore[misc]
             return (y, after.cache), found
 
         if not self.has_variable("params", "blocks"):
-            self.scope.param("blocks", initial_stacks, self.config, init)
-        blocks = self.get_variable("params", "blocks")
+            self.scope.param("blocks", initial_stacks, self.config, init)  # type: ignore[union-attr]
+        blocks: Weights = self.get_variable("params", "blocks")
         each = jax.checkpoint(run, static_argnums=(0,)) if self.remat else run
         (y, cache), found = scan_layers(each, (x, state.cache), self.config, blocks, numbers)
         return y, replace(state, cache=cache), found

@@ -15,9 +15,10 @@ from jitney.model.config import Hidden
 from jitney.model.errors import JitneyError
 from jitney.model.network import Counts, Network, Weights
 from jitney.model.ops.base import Live, Ops, Place
+from jitney.model.outline import tap_shapes
 from jitney.model.state import PoolSpec, State, StateSpec, live_mask
 from jitney.model.taps import PATTERN, kinds_of, matching
-from jitney.model.transformer import Tokens, tap_shapes
+from jitney.model.transformer import Tokens
 from jitney.spec.drafter import Drafter, Observation
 
 DRAFTER = "drafter"  # its key among the target's weights

@@ -1,7 +1,7 @@
 """Causal attention with grouped queries."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from jaxtyping import Array, Float
 
@@ -42,7 +42,8 @@ class Attention:
         q = self.positioned(step, "q", self.project(step, "q", x, self.heads))
         k, v = self.keys_and_values(step, x)
         sinks = step.weight("attn_sinks", "scale", self.heads) if self.sinks else None
-        place, options = Place(self.kind, step.index), {"scale": self.scale, "window": self.window, "cap": self.cap}
+        place = Place(self.kind, step.index)
+        options: dict[str, Any] = {"scale": self.scale, "window": self.window, "cap": self.cap}
         z, state = step.ops.attend(q, k, v, state, place, step.live, sinks=sinks, **options)
         step.tap.later("attn.hook_pattern", lambda: Pattern(q, step.ops.cached_keys(state, place), sinks, **options))
         if self.gated:
