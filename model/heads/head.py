@@ -58,8 +58,8 @@ class HeadConfig:
 
     @staticmethod
     def layer_of(config: Config, eagle: bool) -> Config:
-        """The last layer of `config`, as a head's."""
-        spec = config.layer_specs[-1]
+        """The last attention layer of `config`, as a head's."""
+        spec = next(spec for spec in reversed(config.layer_specs) if isinstance(spec.mixer, Attention))
         norms = (None if eagle else spec.norms_before[0], spec.norms_before[1])
         own = replace(spec, mixer=HeadAttention(**vars(spec.mixer)), norms_before=norms, stack=0)
         return replace(config, layer_specs=(own,))
