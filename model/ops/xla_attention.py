@@ -164,6 +164,6 @@ def _weighted_sums(shares: Float[Array, "Q B G S"], values: Float[Array, "B G S 
 
     The products are taken flat. With axes of their own, XLA would transpose the values or write the products out.
     """
-    (rows, groups, positions, size), flat = values.shape, lax.optimization_barrier(shares.transpose(1, 2, 0, 3).ravel())
-    products = values.reshape(rows, groups, 1, -1) * jnp.repeat(flat, size).reshape(rows, groups, len(shares), -1)
+    (rows, groups, positions, size), shares = values.shape, lax.optimization_barrier(shares.transpose(1, 2, 0, 3))
+    products = values.reshape(rows, groups, 1, -1) * jnp.repeat(shares.ravel(), size).reshape(*shares.shape[:3], -1)
     return products.reshape(rows, groups, -1, positions, size).sum(3).transpose(2, 0, 1, 3)
