@@ -5,9 +5,10 @@ LINKED := build/linked
 SANITIZED := build/sanitized
 ARM := build/arm
 ARM_CXX := aarch64-linux-gnu-g++
+H100 := build/h100
 TEMPLATES := build/trl-1.20.0
 
-.PHONY: setup test test-exhaustive test-arm demo lint docs linked sanitize
+.PHONY: setup test test-exhaustive test-arm deviceless demo lint docs linked sanitize
 
 setup: $(INSTALLED)
 
@@ -26,6 +27,17 @@ test: setup $(TEMPLATES)
 
 test-exhaustive: setup $(TEMPLATES)
 	$(BIN)/pytest -n 2 -m exhaustive
+
+# XLA's GPU compiler, which must be of jaxlib's version, and NVIDIA's assembler. They need no driver.
+$(H100): $(INSTALLED)
+	rm -rf $@ && version=$$($(BIN)/python -c "import jaxlib.version as v; print(v.__version__)") && \
+		$(BIN)/pip install --quiet --no-deps --no-compile --target $@ \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
+
+# Each back end takes a core.
+deviceless: $(H100)
+	printf '%s\n' xla pallas | PYTHONPATH=$(H100) xargs --max-args=1 --max-procs=2 \
+		$(BIN)/python experiments/deviceless.py --limits tests/data/tiny-models/qwen35/model.gguf --rows 4 --tpu --backend
 
 demo: setup
 	$(BIN)/jitney pull smollm2-135m
