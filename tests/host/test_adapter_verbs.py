@@ -113,3 +113,13 @@ def test_a_batch_scorer_loads_it(adapter):
     assert batch["logprob"][0] == pytest.approx(sum(EXPECTED), abs=1e-4)
     with pytest.raises(JitneyError, match="adapter goes with a model's name"):
         jitney.BatchScorer(tiny(), adapter=adapter)
+
+
+def test_tables_tell_an_adapted_model_from_its_base(adapter):
+    base, adapted, in_memory = tiny(), jitney.load(MODEL, adapter=adapter), session_of()
+    in_memory.set_adapter(jitney.lora(base))
+    results = [jitney.perplexity(model, verbs.TEXT, context=32, windows=1) for model in (base, adapted, in_memory)]
+    names = [line.partition(",")[0] for line in jitney.show(results, format="csv").splitlines()[1:]]
+    assert names == ["model.gguf", "model.gguf + adapter", "model.gguf + an adapter"]
+    compared = jitney.compare(base, [adapted], verbs.TEXT, context=32, windows=1)
+    assert [model.name for model in compared.models] == names[:2]

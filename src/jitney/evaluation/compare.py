@@ -14,7 +14,7 @@ from jitney.evaluation.corpus import Corpus, Reading, Source
 from jitney.evaluation.plan import WindowPlan
 from jitney.evaluation.protocols import PrefixChoice, Protocol, Window
 from jitney.evaluation.statistics import Bounds, Figures
-from jitney.evaluation.summary import model_name
+from jitney.evaluation.summary import model_name, with_adapter
 from jitney.evaluation.trial import Trial, by_passage, counting
 from jitney.model.errors import JitneyError
 from jitney.model.model import Model
@@ -135,7 +135,7 @@ def _compared(
     median, p99, most = np.quantile(tokens["kl"], [0.5, 0.99, 1.0]).tolist()
     compared = Compared(
         **vars(figures),
-        name=name,
+        name=with_adapter(name, record["model"]),
         size=sum(file.stat().st_size for file in run.model.files),
         log_ratio=statistics.mean(ratios),
         log_ratio_stderr=statistics.standard_error(ratios),

@@ -32,3 +32,11 @@ def model_name(path: str | PurePath, revision: str = "main") -> str:
     path = PurePath(path)
     name = path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else path.name
     return name if revision == "main" else f"{name}@{revision}"
+
+
+def with_adapter(name: str, record: dict[str, Any]) -> str:
+    """A model's name, and that of the adapter in its part of a receipt. One that was set in memory has none."""
+    if "adapter" not in record:
+        return name
+    source = record["adapter"]["source"]
+    return f"{name} + {model_name(source['path']) if source else 'an adapter'}"

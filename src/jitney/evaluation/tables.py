@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from jitney.evaluation import plot as plotting
 from jitney.evaluation.saved import Saved, open_result
-from jitney.evaluation.summary import describe, model_name, number
+from jitney.evaluation.summary import describe, model_name, number, with_adapter
 from jitney.model.errors import JitneyError
 from jitney.receipts import JsonObject
 
@@ -204,4 +204,4 @@ def _csv(rows: Sequence[JsonObject]) -> str:
 
 
 def _model(record: JsonObject) -> str:
-    return model_name(record["path"], record.get("revision", {}).get("revision", "main"))
+    return with_adapter(model_name(record["path"], record.get("revision", {}).get("revision", "main")), record)
