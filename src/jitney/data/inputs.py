@@ -65,7 +65,7 @@ def _files(place: File, format: str | None, excluding: File | None) -> list[File
     if place.is_stream:
         return [place]
     # A file's own name may look like a pattern. Asking a bucket for a pattern as a key only wastes a request.
-    is_pattern = glob.has_magic(place.path.partition("?")[0] if "://" in place.path else place.path)
+    is_pattern = glob.has_magic(place.plain_path)
     info = None if is_pattern and not place.local else place.info()
     if info and info["type"] != "directory":
         return [place.described(info)]
@@ -73,6 +73,8 @@ def _files(place: File, format: str | None, excluding: File | None) -> list[File
         raise JitneyError(f"cannot read {place}: No such file or directory")
     candidates = {file.name: file for file in (_walk(place, "") if info else _matches(place))}
     found = [file for _, file in sorted(candidates.items()) if not _is_within(file, excluding)]
+    if candidates and not found:
+        raise JitneyError(f"all of {place} lies within the output {excluding}, which is not read: write elsewhere")
     if info and format is None and (unread := [file.name for file in found if not named_format(file)]):
         _log.warning("left out of %s, as their names say no format (see --format): %s", place, listed(unread))
         found = list(filter(named_format, found))
@@ -122,4 +124,6 @@ def _is_hidden(name: str) -> bool:
 def _is_within(file: File, other: File | None) -> bool:
     if other is None or other.fs is None or file.fs.protocol != other.fs.protocol:
         return False
+    if file.path == other.path:  # rows that no job wrote are an input, which the output must not replace
+        return not file.size or file.beside(".job").info() is not None
     return Path(file.path).is_relative_to(other.path)

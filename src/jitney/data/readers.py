@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -69,9 +70,16 @@ def read_records(
 
 def read_files(files: Sequence[File], encoding: str, format: str | None, format_1: bool = False) -> Iterator[Record]:
     """The rows of each file in turn. Where there are several, a row's place includes its file's name."""
-    for file in files:
+    for file, name in zip(files, _names_among(files), strict=True):
         for record in read_records(file, encoding=encoding, format=format, format_1=format_1):
-            yield replace(record, among=file.name) if len(files) > 1 else record
+            yield replace(record, among=name) if len(files) > 1 else record
+
+
+def _names_among(files: Sequence[File]) -> list[str]:
+    """Within the folder that they share: the same whether a folder, a pattern or a receipt has named them."""
+    paths = {file: file.plain_path for file in files if not (file.is_stream or file.is_copy)}
+    shared = "".join(os.path.commonprefix(list(paths.values())).rpartition("/")[:2])  # noqa: RUF071 (URLs too)
+    return [paths[file].removeprefix(shared) if file in paths else file.name for file in files]
 
 
 def _lines(file: File, stream: BinaryIO, encoding: str) -> Iterator[str]:

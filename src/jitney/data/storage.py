@@ -70,6 +70,10 @@ class File:
         """Without the suffix of its compression."""
         return self.name.rpartition(".")[0] if self.compression else self.name
 
+    @property
+    def plain_path(self) -> str:
+        return _without_query(self.path)
+
     def beneath(self, name: str) -> "File":
         """The file with this relative name, if this is a folder."""
         head, chain, tail = self.label.partition("::")
@@ -153,7 +157,7 @@ def locate(place: Place) -> File:
     except Exception as error:  # an unknown protocol, a missing package, or an archive that cannot be opened
         raise JitneyError(f"cannot reach {given}: {_cause(error)}") from error
     fs.invalidate_cache()
-    return File(fs, path, given, posixpath.basename(path.partition("?")[0] if "://" in path else path))
+    return File(fs, path, given, posixpath.basename(_without_query(path)))
 
 
 @contextmanager
@@ -170,6 +174,10 @@ def opened(place: Place, *, unpack: bool = True) -> Iterator[BinaryIO]:
         raise
     except Exception as error:  # each decompressor has its own
         raise JitneyError(f"cannot read {file}: {_cause(error)}") from error
+
+
+def _without_query(path: str) -> str:
+    return path.partition("?")[0] if "://" in path else path
 
 
 def _unpacked(file: File, raw: Any) -> Any:

@@ -32,6 +32,8 @@ def test_a_folder_gives_its_rows_files_and_names_the_others(root, caplog):
     assert "README.md" in caplog.text and "state.json" not in caplog.text
     assert names(root, format="text") == ["README.md", *TREE[:3]]
     assert names(root, excluding=storage.locate(f"{root}/en/")) == TREE[:1]
+    with pytest.raises(JitneyError, match="lies within the output"):
+        names(f"{root}/en", excluding=storage.locate(f"{root}/"))
 
 
 def test_a_pattern_names_files_from_its_last_plain_folder(root):

@@ -177,3 +177,24 @@ def test_a_job_of_format_1_stays_json_lines_whatever_its_name(tmp_path):
         (folder / f"partial.jsonl{suffix}").rename(folder / f"o.csv{suffix}")
     resumed = score(folder / "rows.jsonl", folder / "o.csv")
     assert (resumed.json["resumed"], len(read_rows(folder / "o.csv"))) == (8, 20) and "format 1" in resumed.err
+
+
+def test_an_error_row_names_its_file_alike_however_that_was_given(tmp_path):
+    corpus, outs = tmp_path / "corpus", [tmp_path / "of-folder.jsonl", tmp_path / "of-files.jsonl"]
+    files = [corpus / language / "0.jsonl" for language in ("de", "en")]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        write_rows(file, [ROWS[0], "{"])
+    summary = score(corpus, outs[0], "--keep-going").json
+    assert reproduce(summary).identical
+    assert score(files[0], outs[1], files[1], "--keep-going").json["errors"] == 2
+    for out in outs:
+        places = [row["error"].partition(":")[0] for row in read_rows(out)[1::2]]
+        assert places == ["de/0.jsonl, line 2", "en/0.jsonl, line 2"]
+
+
+def test_overwrite_spares_an_input_that_a_folder_or_a_pattern_gives(tmp_path):
+    kept, _ = (write_rows(tmp_path / name, ROWS[:2]) for name in ("a.jsonl", "b.jsonl"))
+    for given in (tmp_path, tmp_path / "*.jsonl"):
+        assert "one of the files that are being read" in score(given, kept, "--overwrite").refusal
+    assert read_rows(kept) == ROWS[:2]
