@@ -1,5 +1,6 @@
 """Makes a new adapter."""
 
+import logging
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -43,6 +44,11 @@ def lora(
     targets = [targets] if isinstance(targets, str) else list(targets)
     if not targets or (set(targets) - set(known)):
         raise JitneyError(f"targets is {targets!r}, but must be some of this model's {', '.join(known)}")
+    if model.adapter is not None:
+        logging.getLogger("jitney").warning(
+            "a new adapter takes the place of the one that the model was loaded with, and so starts from the base. "
+            "To start from the fine-tune, train model.adapter, or merge it with model.save and load that"
+        )
 
     base, random, changes = Base.of(model.config, model.metadata, model.path), np.random.default_rng(seed), {}
     shapes = {name: entry.shape for name, entry in entries.items() if set(parts[name]) & set(targets)}

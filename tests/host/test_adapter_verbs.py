@@ -123,3 +123,10 @@ def test_tables_tell_an_adapted_model_from_its_base(adapter):
     assert names == ["model.gguf", "model.gguf + adapter", "model.gguf + an adapter"]
     compared = jitney.compare(base, [adapted], verbs.TEXT, context=32, windows=1)
     assert [model.name for model in compared.models] == names[:2]
+
+
+def test_a_new_adapter_says_that_it_replaces_the_loaded_one(adapter, caplog):
+    jitney.lora(tiny())
+    assert "takes the place" not in caplog.text
+    jitney.lora(jitney.load(MODEL, adapter=adapter))
+    assert "takes the place" in caplog.text
