@@ -38,6 +38,7 @@ nav:
       - commands.md
       - python.md
       - interpretability.md
+      - training.md
       - models.md
       - hub.md
       - tokenizers.md

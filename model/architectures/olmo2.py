@@ -33,7 +33,15 @@ def translate(model: Translation) -> None:
 def hf_settings(config: Config) -> hf_export.HfSettings:
     if not hf_export.window(config):
         return hf_export.decoder(config, "olmo2", "Olmo2")
-    return hf_export.decoder(config, "olmo3", "Olmo3") | hf_export.sliding_layers(config)
+    settings = hf_export.decoder(config, "olmo3", "Olmo3") | hf_export.sliding_layers(config)
+    # transformers 5 gives rope_theta to the global layers alone, so each kind of layer names its own too.
+    bases = {
+        "full_attention": settings["rope_theta"],
+        "sliding_attention": hf_export.attention(config, sliding=True).rope.base,
+    }
+    ropes = {kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()}
+    ropes["full_attention"] |= settings["rope_scaling"] or {}
+    return settings | {"rope_parameters": ropes}
 
 
 ARCHITECTURE = Architecture(

@@ -117,3 +117,11 @@ def test_a_gguf_tokenizer_that_is_saved_gives_llama_cpps_ids(name, tmp_path):
         assert pipeline.encode(text, add_special_tokens=False).ids == ids
         assert pipeline.decode(ids) == text
         assert pipeline.encode(text).ids == ours.encode(text) == [1] * (name == "llama-spm") + ids
+
+
+@pytest.mark.exhaustive
+def test_olmo_3s_sliding_layers_name_their_own_rope(tmp_path):
+    """Without that, transformers 5 gives them its default base."""
+    tiny("olmo3").save(tmp_path)
+    found, expected = (open_folder(path).metadata for path in (tmp_path, tiny_folder("olmo3") / "hf"))
+    assert found["rope_parameters"]["sliding_attention"] == expected["rope_parameters"]["sliding_attention"]

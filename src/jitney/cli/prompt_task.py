@@ -130,7 +130,7 @@ class PromptWorker:
         self._spent = Counter[str]()
 
     def report(self) -> WorkerReport:
-        reads = [*self._session.model.files, *self._task.reads]
+        reads = [*self._session.model.files_with_adapter, *self._task.reads]
         return WorkerReport(self._name, self._identity, reads, self._session.route, dict(self._spent))
 
     def blocks(self, records: Iterable[tuple[int, Record]], done: int, name: str) -> Iterator[OutputBlock]:

@@ -1,6 +1,7 @@
 """Reading, applying and saving adapters, against what transformers with PEFT gave."""
 
 import json
+import os
 import pickle
 
 import gguf
@@ -18,6 +19,9 @@ from support.sessions import tiny
 
 LLAMA = TINY / "llama" / "model.gguf"
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
+# Each takes seconds to compile, so by default these few stand for their kinds of layer.
+_CHOSEN = os.environ.get("JITNEY_TEST_GRADIENTS", "qwen35moe gemma4 deepseek2").split()
+DIFFERENTIATED = ["llama", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in _CHOSEN)]
 
 
 def changes(adapter):
@@ -35,17 +39,25 @@ def assert_same_changes(found, expected):
         np.testing.assert_allclose(found.get(path, 0), expected.get(path, 0), atol=1e-7, err_msg=str(path))
 
 
-@pytest.mark.parametrize("name", every_model("llama"))
+@pytest.mark.parametrize("name", DIFFERENTIATED)
 def test_values_and_gradients_are_pefts(name, tmp_path):
+    """With padding, which must leave both alone. `experiments/match_peft.py` compares every model's values."""
     model = jitney.load(tiny_folder(name) / "model.gguf", adapter=peft_folder(tmp_path, name))
-    logprobs, pull_back = jax.vjp(lambda adapter: model.logprobs([TOKENS], adapter=adapter), model.adapter)
-    np.testing.assert_allclose(logprobs[0], reference(name)["logprobs"], atol=1e-4)
-    np.testing.assert_array_equal(jitney.Session(model).score(TOKENS).token_logprobs, logprobs[0])
+    mask = np.arange(len(TOKENS) + 2)[None] < len(TOKENS) - 1
 
-    if name != "deepseek2":  # where a part of kv_b_proj's lora_B becomes a lora_a
-        gradient = pull_back(np.ones(logprobs.shape, np.float32))[0]
-        own = [leaf.ravel() for path, leaf in jax.tree.leaves_with_path(gradient) if path[-1].key == "lora_b"]
-        assert np.linalg.norm(np.concatenate(own)) == pytest.approx(reference(name)["lora_b_gradient_norm"], rel=1e-3)
+    def total(adapter, weights):
+        logprobs = model.logprobs([[*TOKENS, 0, 0, 0]], adapter=adapter, weights=weights, mask=mask)
+        return logprobs.sum(), logprobs[0]
+
+    gradient, logprobs = jax.jit(jax.grad(total, has_aux=True))(model.adapter, model.weights)
+    np.testing.assert_allclose(logprobs, [*reference(name)["logprobs"], 0, 0, 0], atol=1e-4)
+    # A part of the lora_B of DeepSeek's kv_b_proj becomes a lora_a.
+    own = [
+        np.ravel(leaf)
+        for path, leaf in jax.tree.leaves_with_path(gradient)
+        if path[-1].key == ("lora_a" if path[-2].key == "attn_k_b" else "lora_b")
+    ]
+    assert np.linalg.norm(np.concatenate(own)) == pytest.approx(reference(name)["lora_b_gradient_norm"], rel=1e-3)
 
 
 @pytest.mark.parametrize("name", every_model("llama", "phi3", "qwen35", "gpt2"))
