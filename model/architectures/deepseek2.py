@@ -57,7 +57,9 @@ class GroupedMixture(Mixture):
             ranks = scores = jnp.put_along_axis(jnp.zeros_like(logits), order, ordered, -1, inplace=False)
         experts = lax.top_k(self._in_best_groups(ranks) if self.groups > self.chosen_groups else ranks, self.chosen)[1]
         shares = jnp.take_along_axis(scores, experts, -1)
-        return experts, (shares / (_total(shares) + 1e-20) if self.normalized else shares) * self.factor
+        # Padding's shares may all be 0, where the quotient's gradient is NaN.
+        total = jnp.where(step.live[..., None], _total(shares) + 1e-20, 1)
+        return experts, (shares / total if self.normalized else shares) * self.factor
 
     def _in_best_groups(self, ranks: Float[Array, "B T E"]) -> Float[Array, "B T E"]:
         grouped = ranks.reshape(*ranks.shape[:2], self.groups, -1)
