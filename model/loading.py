@@ -48,7 +48,7 @@ def load(
         raise JitneyError("load takes the path of an adapter. For one that is in memory, use session.set_adapter")
     path, adapter_path = locate(model), None if adapter is None else locate(adapter)
     checkpoint = open_model(path, own_adapter=adapter_path is not None and adapter_path.samefile(path))
-    plan, read, of_adapter = plan_of(checkpoint), None, ()
+    plan, read, of_adapter = plan_of(checkpoint), None, tuple[str, ...]()
     if adapter_path:
         read, of_adapter = read_adapter(adapter_path, Base.of(plan.config, checkpoint.metadata, path), plan.tensors)
     expanded = {} if dtype else expanded_types(plan.tensors.values())

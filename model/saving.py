@@ -72,7 +72,7 @@ def _check_tokenizer(model: "Model", path: Path) -> None:
 def _fused(modules: list[Weights], entry: tree.TreeEntry, layer: int) -> np.ndarray:
     def values(leaf: Any) -> np.ndarray:
         if isinstance(leaf, Packed):
-            return np.asarray(_unpack(leaf.at(np.int32(layer))))
+            return np.asarray(_unpack(leaf.at(np.int32(layer))))  # type: ignore[arg-type]
         return np.asarray(leaf[layer] if entry.layers else leaf, np.float32)
 
     def merged(leaves: Weights) -> np.ndarray:

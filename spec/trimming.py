@@ -20,7 +20,7 @@ def trimmed(draft: Model, count: int, special: Collection[int]) -> tuple[Model, 
     A tokenizer's merges are learned from the commonest down, so low ids are the frequent tokens. Rows are kept by whole
     panels, which needs no unpacking.
     """
-    size, matrix = draft.config.vocab_size, draft.weights.get("output", draft.weights["token_embd"])
+    size, matrix = draft.config.vocab_size, draft.weights["output" if "output" in draft.weights else "token_embd"]
     if count >= size:
         return draft, None
     if isinstance(matrix["kernel"], Unread) or set(matrix) != {"kernel"}:

@@ -63,7 +63,7 @@ class AdapterSource(NamedTuple):
 
 def _sha256(path: Path) -> str:
     with Source.at(path).open() as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def read_peft(folder: Path) -> tuple[dict[str, Update], dict[str, Tensor]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def read_adapter(path: Path, base: Base, tensors: Mapping[str, Tensor]) -> tuple
     """A PEFT folder or a LoRA GGUF file, and the notices. `tensors` are the model's."""
     architecture, unused = ARCHITECTURES[base.config.architecture], []
     if path.is_dir():
-        (theirs, copies), updates = read_peft(path), {}
+        (theirs, copies), updates = read_peft(path), dict[str, Any]()
         for module, update in theirs.items():
             if not (name := gguf_name(f"{module}.weight", architecture.renames)):
                 unused.append(module)

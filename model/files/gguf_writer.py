@@ -45,8 +45,9 @@ def _write_header(writer: gguf.GGUFWriter, metadata: dict[str, Any], tensors: Se
             items, kind = _array(key, value)
             writer.add_key_value(key, items, GGUFValueType.ARRAY, kind)
     for tensor in tensors:
-        shape = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)
-        writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), tensor.nbytes, tensor.type)
+        stored = gguf.GGMLQuantizationType[tensor.type.name]
+        shape = gguf.quant_shape_to_byte_shape(tensor.shape, stored)
+        writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), tensor.nbytes, stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

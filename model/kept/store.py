@@ -126,7 +126,7 @@ def _write(path: Path, value: Any) -> None:
     try:
         with unfinished.open("xb") as file:
             for part in (f"{header}\n".encode(), *(np.ascontiguousarray(array).data for array in arrays)):
-                file.write(part)
+                file.write(part)  # type: ignore[arg-type]
                 file.write(bytes(-file.tell() % _ALIGNMENT))
             file.flush()
             os.fsync(file.fileno())

@@ -139,7 +139,7 @@ class DifferentiableOps(XlaOps):
     def _empty(self, ops: Ops, live: Live) -> State:
         pools = tuple(replace(pool, layers=1) for pool in self.spec.pools)
         recurrent = tuple((name, 1, shape) for name, _, shape in self.spec.recurrent)
-        return State.empty(StateSpec(pools, recurrent), *live.shape, ops.cache_dtype)
+        return State.empty(StateSpec(pools, recurrent), len(live), live.shape[1], ops.cache_dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

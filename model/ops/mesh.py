@@ -124,7 +124,8 @@ class MeshOps(XlaOps):
         **static: Any,
     ) -> tuple[Float[Array, "B T H Cv"], State]:
         def local(new: Any, state: State, place: Place, live: Live, shared: Any) -> tuple[Array, State]:
-            return self.local.attend(*new, state, place, live, window=shared[0], sinks=shared[1], **static)
+            q, k, v = new
+            return self.local.attend(q, k, v, state, place, live, window=shared[0], sinks=shared[1], **static)
 
         heads = cache_specs(self.mesh, state.cache).keys[place.name][1]
         shared = (jnp.asarray(window), sinks), (P(), P(heads))

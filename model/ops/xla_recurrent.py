@@ -62,7 +62,9 @@ def recur(
     inputs = (*given[:3], given.decay[..., None], given.strength[..., None])
     rows, tokens, *head = given.values.shape
     if each or tokens == 1:
-        _, (read, memories) = lax.scan(_token, memory, tuple(x.swapaxes(0, 1) for x in inputs))
+        found: tuple[Array, Array]
+        _, found = lax.scan(_token, memory, tuple(x.swapaxes(0, 1) for x in inputs))
+        read, memories = found
         return read.swapaxes(0, 1), memories.swapaxes(0, 1)
     memory, chunks = _by_chunks(memory, *map(_in_chunks, inputs))
     return chunks.transpose(1, 0, 3, 2, 4).reshape(rows, -1, *head)[:, :tokens], memory[:, None]
@@ -105,7 +107,8 @@ def _by_chunks(
         return fade * memory + _einsum("bhjk,bhjv->bhkv", faded_keys, corrections), (memory, corrections)
 
     chunks = recalling, fresh, keys * between[..., -1, :, None], since_start[..., -1:, :]
-    memory, (starts, corrections) = lax.scan(step, memory, chunks)
+    memory, found = lax.scan(step, memory, chunks)
+    starts, corrections = found
     within = _einsum("...ij,...jv->...iv", between * _einsum("...ik,...jk->...ij", queries, keys), corrections)
     return memory, since_start * _einsum("...ik,...kv->...iv", queries, starts) + within
 

@@ -119,4 +119,4 @@ def accumulated(shape: tuple[int, ...], add: Callable[[Ref], None]) -> Array:
         add(accumulator)
         return accumulator[...]
 
-    return pl.run_scoped(run, plgpu.ACC(shape, jnp.float32))
+    return pl.run_scoped(run, plgpu.ACC(shape, jnp.float32))  # type: ignore[arg-type]

@@ -18,6 +18,7 @@ def kept_program(
     name = f"{function.__module__}.{function.__qualname__}"
     if not (placement.keeps_programs and name.startswith("jitney.") and "<" not in name):
         return None
+    tree: Any
     leaves, tree = jax.tree.flatten(arguments)
 
     def export() -> tuple[np.ndarray, list[int], Any]:
@@ -36,5 +37,6 @@ def kept_program(
     serialized, donated, results = found
     library.targets()
     call = jax.jit(jax.export.deserialize(bytearray(serialized)).call, donate_argnums=donated)
-    compiled, structure = placement.lower(call, (), tuple(leaves)).compile(), jax.tree.structure(results)
+    compiled = placement.lower(call, (), tuple(leaves)).compile()
+    structure: Any = jax.tree.structure(results)
     return lambda *arguments: structure.unflatten(compiled(*jax.tree.leaves(arguments)))

@@ -40,6 +40,7 @@ def layouts_of(weight: Packed) -> Sequence[Layout]:
 def _layers(weight: Packed) -> Iterator[Packed]:
     """The other layers' layouts come along as empty parts, so that all are laid out alike."""
     layouts = layouts_of(weight)
+    order: Any
     for number, (part, slot) in enumerate(weight.places):
         if isinstance(weight, Unread):
             tensor, ordered = weight.tensors[number], any(each.order is not None for each in weight.tensors)

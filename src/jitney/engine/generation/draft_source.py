@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class DraftSource:
                 self._drafter = drafter.placed(engine.placement.put)
 
     def drafter(self, runner: Runner) -> Drafter:
-        own = runner.weights.get(DRAFTER, self._drafter)
+        own: Any = runner.weights.get(DRAFTER, self._drafter)
         if runner.draft:
             own = ModelDrafter(runner.draft.network, runner.draft.weights, self._ids)  # type: ignore[arg-type]
         if not self.copies:
