@@ -17,11 +17,12 @@ from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Tensor
 
 _HF_LAYERS = re.compile(r"(.*\b(?:layers|h))\.\d+\..+")
+_ROUNDING = 0.15  # the most by which quantizing to 4 bits moves a matrix, relative to its norm
 
 
 def read_adapter(path: Path, base: Base, tensors: Mapping[str, Tensor]) -> tuple[Adapter, tuple[str, ...]]:
     """A PEFT folder or a LoRA GGUF file, and the notices. `tensors` are the model's."""
-    architecture, unused = ARCHITECTURES[base.config.architecture], []
+    architecture, unused, notices = ARCHITECTURES[base.config.architecture], [], []
     if path.is_dir():
         (theirs, copies), updates = read_peft(path), dict[str, Any]()
         for module, update in theirs.items():
@@ -34,8 +35,13 @@ def read_adapter(path: Path, base: Base, tensors: Mapping[str, Tensor]) -> tuple
         for name, copy in copies.items():
             ours = gguf_name(name, architecture.renames) or name
             original = tensors.get("token_embd.weight" if ours == "output.weight" and base.config.tied else ours)
-            if original is None or not np.array_equal(copy.dense(), original.dense()):
+            if original is None or (gap := _gap(copy, original)) > _ROUNDING * original.quantized:
                 raise JitneyError(f"{path} replaces {name} with other values than the model's, which is not supported")
+            if gap:
+                notices.append(
+                    f"the adapter's {name} is not used: it is within {gap:.1%} of the model's quantized one, "
+                    "and is taken for a copy"
+                )
     else:
         updates = read_gguf(path, architecture.name)
     try:
@@ -46,4 +52,14 @@ def read_adapter(path: Path, base: Base, tensors: Mapping[str, Tensor]) -> tuple
         raise JitneyError(f"{path} changes nothing in the text model")
     unused += [name for name in updates if not pieces[name]]
     notice = f"the adapter also changes {len(unused)} modules that text does not pass through, such as {unused[:1]}"
-    return stacked(base, {name: (updates[name], pieces[name]) for name in updates}), (notice,) * bool(unused)
+    return stacked(base, {name: (updates[name], pieces[name]) for name in updates}), (
+        *notices,
+        *[notice] * bool(unused),
+    )
+
+
+def _gap(copy: Tensor, original: Tensor) -> float:
+    if copy.shape != original.shape:
+        return np.inf
+    values = copy.dense()
+    return float(np.nan_to_num(np.linalg.norm(values - original.dense()) / np.linalg.norm(values), nan=np.inf))

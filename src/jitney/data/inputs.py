@@ -19,6 +19,7 @@ MOST_NAMED = 5
 _BOOKKEEPING = re.compile(r"state\.json|dataset_(infos?|dict)\.json|cache-[0-9a-f]{16}.*\.arrow|.*\.job")
 
 _log = logging.getLogger("jitney")
+JOB_FOLDER = ".jitney"  # in a folder of outputs
 
 
 def find(places: Iterable[Place], format: str | None = None, *, excluding: File | None = None) -> list[File]:
@@ -75,6 +76,9 @@ def _files(place: File, format: str | None, excluding: File | None) -> list[File
     found = [file for _, file in sorted(candidates.items()) if not _is_within(file, excluding)]
     if candidates and not found:
         raise JitneyError(f"all of {place} lies within the output {excluding}, which is not read: write elsewhere")
+    inside = [name for name, file in candidates.items() if _is_within(file, excluding) and file.path != excluding.path]  # type: ignore[union-attr]
+    if inside and excluding and excluding.beneath(JOB_FOLDER).info() is None:
+        _log.warning("left out of %s, as they lie within the output %s: %s", place, excluding, listed(sorted(inside)))
     if info and format is None and (unread := [file.name for file in found if not named_format(file)]):
         _log.warning("left out of %s, as their names say no format (see --format): %s", place, listed(unread))
         found = list(filter(named_format, found))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
+from jitney.data.inputs import JOB_FOLDER
 from jitney.data.readers import named_format
 from jitney.data.storage import File
 from jitney.jobs.journal import SUFFIX, Header, Journal
@@ -15,15 +16,16 @@ from jitney.jobs.tables import OutputFormat
 from jitney.jobs.target import Target, workshop
 from jitney.model.errors import JitneyError
 
-OWN = ".jitney"
-
 
 class OutputFolder:
     def __init__(self, root: File, suffix: str = "jsonl") -> None:
         self.root, self.suffix = root, suffix
-        self.journal = Journal(root.beneath(f"{OWN}/folder"), writer=str(os.getpid()))
-        self._records, self._receipt = root.beneath(f"{OWN}/outputs"), Journal(root.beneath(f"{OWN}/receipt"))
-        self._workshop = root.local / OWN if root.local else workshop(root)
+        self.journal = Journal(root.beneath(f"{JOB_FOLDER}/folder"), writer=str(os.getpid()))
+        self._records, self._receipt = (
+            root.beneath(f"{JOB_FOLDER}/outputs"),
+            Journal(root.beneath(f"{JOB_FOLDER}/receipt")),
+        )
+        self._workshop = root.local / JOB_FOLDER if root.local else workshop(root)
 
     def targets(self, inputs: Sequence[File]) -> list[Target]:
         taken: dict[str, File] = {}

@@ -32,6 +32,7 @@ def test_a_folder_gives_its_rows_files_and_names_the_others(root, caplog):
     assert "README.md" in caplog.text and "state.json" not in caplog.text
     assert names(root, format="text") == ["README.md", *TREE[:3]]
     assert names(root, excluding=storage.locate(f"{root}/en/")) == TREE[:1]
+    assert f"lie within the output {root}/en" in caplog.text
     with pytest.raises(JitneyError, match="lies within the output"):
         names(f"{root}/en", excluding=storage.locate(f"{root}/"))
 

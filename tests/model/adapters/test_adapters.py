@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 import jitney
 from jitney import JitneyError
+from jitney.convert import convert
 from jitney.model.adapters.adapter import factors_for
 from support.adapters import TOKENS, factor, peft_folder, peft_tensors, randomized, reference
 from support.data import TINY, every_model, tiny_folder
@@ -174,6 +175,8 @@ def test_pefts_copy_of_the_head_is_accepted_and_an_image_encoders_factors_are_no
     copy = {"base_model.model.lm_head.base_layer.weight": tiny(dtype="float32").weights["output"]["kernel"]}
     tensors = pair(Q) | copy | pair("base_model.model.model.vision_tower.fc", rank=2)
     assert "vision_tower.fc" in jitney.load(LLAMA, adapter=peft_folder(tmp_path, tensors=tensors)).notices[0]
+    quantized = convert(LLAMA, tmp_path / "q4.gguf", "q4_0").path
+    assert "taken for a copy" in jitney.load(quantized, adapter=peft_folder(tmp_path, tensors=tensors)).notices[0]
 
 
 def test_an_adapter_beside_the_weights_applies_when_it_is_named(tmp_path):
