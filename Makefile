@@ -12,10 +12,11 @@ TEMPLATES := build/trl-1.20.0
 
 setup: $(INSTALLED)
 
-# Installing compiles the kernels, so a change to them installs again.
+# Installing compiles the kernels, so a change to them installs again. pip would take minutes to choose among boto's releases.
 $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard model/native/*.* model/native/isa/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package jitney --editable ".[dev]"
 	touch $@
 
 # The tests read real chat templates from trl's wheel. Nothing imports it, so its dependencies are left out.
