@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -84,6 +85,20 @@ def _in_chunks(x: Float[Array, "B T H C"]) -> Float[Array, "chunks B H CHUNK C"]
     return padded.reshape(len(x), -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
 
+def _unit_lower_inverse(x: Float[Array, "... N N"]) -> Float[Array, "... N N"]:
+    """Of the matrix with ones on its diagonal and `x` below, by doubling the blocks that are already inverted.
+
+    On a CPU, `triangular_solve` waits for XLA's threads from one of them, and hangs when all are in it, as on a mesh.
+    """
+    order = np.arange(x.shape[-1])
+    inverse = jnp.broadcast_to(jnp.eye(len(order)), x.shape)
+    for level in range((len(order) - 1).bit_length()):
+        blocks = order >> level
+        joining = jnp.where((blocks[:, None] == blocks + 1) & (blocks % 2 == 0), x, 0)
+        inverse -= _einsum("...ij,...jk,...kl->...il", inverse, joining, inverse)
+    return inverse
+
+
 def _by_chunks(
     memory: Memory, queries: Array, keys: Array, values: Array, decay: Array, strength: Array
 ) -> tuple[Memory, Float[Array, "chunks B H CHUNK Cv"]]:
@@ -98,7 +113,7 @@ def _by_chunks(
     between, since_start = jnp.tril(jnp.exp(gaps)), jnp.exp(jnp.cumsum(decay, axis=-2))
     overlaps = strength * between * _einsum("...ik,...jk->...ij", keys, keys)
     targets = strength * jnp.concatenate([since_start * keys, values], axis=-1)
-    solved = lax.linalg.triangular_solve(overlaps, targets, left_side=True, lower=True, unit_diagonal=True)
+    solved = _einsum("...ij,...jk->...ik", _unit_lower_inverse(overlaps), targets)
     recalling, fresh = jnp.split(solved, [keys.shape[-1]], axis=-1)
 
     def step(memory: Memory, chunk: tuple[Array, ...]) -> tuple[Memory, tuple[Memory, Array]]:
