@@ -67,6 +67,7 @@ def test_scores_match_one_device(mesh, unguarded):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("gpt2", "float32"), ("qwen3moe", None), ("qwen35", "float32")])
+@pytest.mark.exhaustive
 def test_other_kinds_of_layer_match_transformers(name, dtype, unguarded):
     tokens, lengths = tokens_of(name), (60, 9)
     expected = np.load(TINY / name / "logprobs.npy")[np.arange(59), tokens[1:60]]

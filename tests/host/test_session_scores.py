@@ -65,6 +65,7 @@ def trained():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.exhaustive
 def test_an_optax_step_changes_the_output_and_compiles_nothing(backend, trained):
     session = jitney.Session(tiny(dtype="float32"), precision="exact", backend=backend)
     turn, score = session.generate(ids(12), max_tokens=12), session.score(ids(24))

@@ -66,7 +66,9 @@ def spy(monkeypatch):
 
 
 @pytest.mark.parametrize("verb", [*COMMANDS, *OTHER_FRONTS])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "llama")) for name in ARCHITECTURES]
+)
 def test_a_verb_that_runs_a_model_leaves_its_entry(architecture, verb, spy, tmp_path):
     invocations = VERBS | OTHER_FRONTS
     assert verb in invocations, f"add an invocation of {verb} to tests/support/verbs.py"

@@ -10,7 +10,7 @@ import pytest
 from jitney.model.loading import load
 from jitney.model.state import State
 from support.backends import BACKENDS, FASTEST, make_ops, needs_native
-from support.data import SHARED_MODELS, TINY_MODELS, every_model, shared_file, tiny_folder
+from support.data import OWN_MODELS, SHARED_MODELS, every_model, shared_file, tiny_folder
 from support.variants import COLUMNS, REFERENCES, VARIANTS, Variant
 
 TOLERANCE = 1e-4
@@ -61,7 +61,7 @@ def assert_matches_transformers(name, backend):
 
 
 @needs_native
-@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("name", every_model(*OWN_MODELS))
 def test_tiny_models_match_transformers_on_native(name):
     assert_matches_transformers(name, "native")
 

@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
+@pytest.mark.exhaustive
 def test_a_corrupt_header_ends_in_a_load_or_a_clear_error(tmp_path):
     command = [sys.executable, "-m", "support.corrupt", tmp_path, "2000"]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)

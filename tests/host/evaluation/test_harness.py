@@ -51,8 +51,8 @@ def test_what_cannot_be_done_is_refused(model):
         generate(model, {})
     with pytest.raises(jitney.JitneyError, match="continuation has 100 tokens"):
         model.loglikelihood([SimpleNamespace(args=("a", "1" * 100))])
-    with pytest.raises(jitney.JitneyError, match="no argument 'peft'"):
-        JitneyLM(LLAMA, peft="adapter")
+    with pytest.raises(jitney.JitneyError, match="no argument 'delta'"):
+        JitneyLM(LLAMA, delta="weights")
 
 
 def test_habits_of_the_hf_model_are_taken(caplog):

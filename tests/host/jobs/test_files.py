@@ -79,6 +79,7 @@ def test_a_job_resumes_from_a_cut_at_any_byte_of_either_file(source, out, unbrok
         assert (out.read_bytes(), lasting(resumed)) == (unbroken[0], lasting(unbroken[1]))
 
 
+@pytest.mark.exhaustive
 def test_a_job_survives_kills_and_a_full_disk(tmp_path, out):
     source, draw = write_rows(tmp_path / "in.jsonl", mixed_rows(1200)), random.Random(0)
     score(source, tmp_path / "whole.jsonl")
