@@ -85,7 +85,8 @@ def test_sampled_generation_matches_one_device(unguarded):
         np.testing.assert_allclose(ours.token_logprobs, theirs.token_logprobs, rtol=0, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", [pytest.param("gemma3", marks=pytest.mark.exhaustive), "qwen35"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
 def test_sequences_move_between_replicas_with_all_their_state(name, unguarded):
     """Rows shift as turns end, and the later prompts start like the first, which another replica holds."""
     prompts = [ids(40), ids(21, seed=1), *([*ids(40), *ids(5, seed)] for seed in (2, 3, 4))]
@@ -294,6 +295,7 @@ def test_hosts_that_cannot_be_joined_are_refused(flags, message, rows):
         assert message in jitney("score", LLAMA, rows, "-o", rows.with_name("out"), *flags).refusal
 
 
+@pytest.mark.exhaustive
 def test_two_processes_match_one_device_and_only_the_first_writes(rows):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
