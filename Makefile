@@ -8,6 +8,9 @@ ARM_CXX := aarch64-linux-gnu-g++
 H100 := build/h100
 TEMPLATES := build/trl-1.20.0
 
+# The tests start Python hundreds of times, and without bytecode each start compiles JAX or Ray again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup test test-exhaustive test-arm deviceless demo lint docs linked sanitize
 
 setup: $(INSTALLED)
@@ -17,6 +20,7 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard model/native/*.* model/na
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package jitney --editable ".[dev]"
+	$(BIN)/python -c "import ray.dashboard.agent"  # Ray gives this 15 seconds to start, which is too few to compile it
 	touch $@
 
 # The tests read real chat templates from trl's wheel. Nothing imports it, so its dependencies are left out.

@@ -9,6 +9,9 @@ from unittest import mock
 
 from jitney.model.errors import JitneyError
 
+# A node dies if its agents take 15 seconds to import their modules. A later start finds those in the system's cache.
+STARTS = 3
+
 
 @contextmanager
 def joined_cluster() -> Iterator[Any]:
@@ -25,17 +28,30 @@ def joined_cluster() -> Iterator[Any]:
     except ImportError:
         raise JitneyError("--engine ray needs Ray: pip install 'jitney[ray]'") from None
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    try:
-        # Without a dashboard, the API server only gathers usage statistics. It asks the clouds' metadata addresses
-        # where it is even if they are off, and no option of Ray's leaves it out.
-        with mock.patch("ray._private.node.Node.start_api_server"):
-            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise JitneyError(f"cannot join the Ray cluster: {error}") from error
+    _start(ray, address)
     try:
         yield ray
     finally:
         ray.shutdown()
+
+
+def _start(ray: Any, address: str) -> None:
+    for _ in range(STARTS):
+        try:
+            # Without a dashboard, the API server only gathers usage statistics. It asks the clouds' metadata addresses
+            # where it is even if they are off, and no option of Ray's leaves it out.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+            return
+        except (ConnectionError, ValueError) as error:
+            raise JitneyError(f"cannot join the Ray cluster: {error}") from error
+        except Exception as error:  # Ray gives this one no class
+            if "timed out during startup" not in str(error):
+                raise
+    raise JitneyError(
+        f"Ray did not start in {STARTS} tries. It gives its processes 15 seconds, which a busy machine or a slow disk "
+        "can exceed; raylet.err in Ray's logs has the cause"
+    )
 
 
 def _latest_cluster() -> str:

@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 import jitney as api
-from jitney.jobs import cluster
+from jitney.jobs import cluster, ray_start
 from jitney.jobs.cluster import RayExecutor
 from support.backends import needs_native
 from support.cli import jitney
@@ -120,6 +120,16 @@ def test_ray_is_confined_before_it_is_imported(tmp_path):
     with mock.patch.dict(os.environ, RAY_ADDRESS="", RAY_TMPDIR=str(tmp_path)), mock.patch.dict(sys.modules, ray=None):
         assert "jitney[ray]" in score(source, tmp_path / "out.jsonl", *RAY).refusal
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+
+
+def test_a_start_that_times_out_is_tried_again_and_then_explained(monkeypatch):
+    late = Exception("The current node timed out during startup.")
+    monkeypatch.setattr(ray_start, "mock", SimpleNamespace(patch=lambda _: nullcontext()))
+    ray = mock.Mock(**{"init.side_effect": [late, None]})
+    ray_start._start(ray, "local")
+    assert ray.init.call_count == 2
+    with pytest.raises(api.JitneyError, match="Ray did not start in 3 tries"):
+        ray_start._start(mock.Mock(**{"init.side_effect": late}), "local")
 
 
 @pytest.mark.exhaustive
