@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from jitney.data.records import Record
+from jitney.jobs import deaths
 from jitney.jobs.journal import Header
 from jitney.jobs.ray_start import joined_cluster
 from jitney.jobs.source import UnreadableInput
@@ -37,6 +38,13 @@ class _Chunk:
     name: str
     records: list[tuple[int, Record]]
 
+    def __str__(self) -> str:
+        if not self.records:
+            return "loading the model"
+        (_, first), (_, last) = self.records[0], self.records[-1]
+        end = f"{last.file}, " * (last.file != first.file) + f"{last.unit} {last.line}"
+        return f"working on {first.file}, {first.unit} {first.line} to {end}"
+
 
 @dataclass(frozen=True)
 class RayExecutor:
@@ -54,6 +62,8 @@ class RayExecutor:
                             raise event
                         yield event
             except ray.exceptions.RayError as error:
+                if cause := _own_error(error):
+                    raise cause from error
                 raise ComputeError(
                     f"Ray has failed. What is done is kept: the same command resumes\n{error}"
                 ) from error
@@ -103,6 +113,13 @@ class RayExecutor:
         return count, self.threads or max(1, int(each)), {"num_cpus": int(each) or math.floor(each * 100) / 100}
 
 
+def _own_error(error: BaseException | None) -> ComputeError | None:
+    """The one that Ray has wrapped, if a reader raised one."""
+    while error is not None and type(error) is not ComputeError:
+        error = getattr(error, "cause", None) or error.__cause__
+    return error
+
+
 def _items(shares: Sequence[Share]) -> list[dict[str, bytes]]:
     """The first only asks a worker what it is."""
     return [{"share": pickle.dumps(share)} for share in (None, *shares)]
@@ -124,7 +141,9 @@ def _read(batch: Batch, most_rows: int, most_characters: int) -> Iterator[Batch]
 
     with _heard() as notices:
         for share in map(pickle.loads, batch["share"]):
-            yield from (_packed(parcel, notices) for parcel in _parcels(events(share)))
+            # This raises, where a worker returns its error: of a retry, Ray drops as many parcels as it already has.
+            with deaths.counted(f"reading {share.input if share else 'nothing'}"):
+                yield from (_packed(parcel, notices) for parcel in _parcels(events(share)))
 
 
 def _parcels(events: Iterable[Event | _Chunk]) -> Iterator[list[Event | _Chunk]]:
@@ -148,9 +167,8 @@ class _ChunkWorker:
         events: list[Event | Exception] = []
         with _heard() as notices:
             try:
-                worker = self._worker
                 for event in _unpacked(batch):
-                    events.append(_worked(worker, event) if isinstance(event, _Chunk) else event)
+                    events.append(self._worked(event) if isinstance(event, _Chunk) else event)
             except (JitneyError, ComputeError) as error:
                 events.append(error)
             return _packed(events, notices)
@@ -159,13 +177,13 @@ class _ChunkWorker:
     def _worker(self) -> RowWorker:
         return self._task.open(self._earlier, threads=self._threads)
 
-
-def _worked(worker: RowWorker, chunk: _Chunk) -> Event:
-    blocks = list(worker.blocks(chunk.records, FAR_ALONG, chunk.name))
-    if not blocks:
-        return worker.report()
-    tally = sum((block.tally for block in blocks), Tally())
-    return replace(blocks[-1], lines=b"".join(block.lines for block in blocks), tally=tally)
+    def _worked(self, chunk: _Chunk) -> Event:
+        with deaths.counted(str(chunk)):
+            blocks = list(self._worker.blocks(chunk.records, FAR_ALONG, chunk.name))
+        if not blocks:
+            return self._worker.report()
+        tally = sum((block.tally for block in blocks), Tally())
+        return replace(blocks[-1], lines=b"".join(block.lines for block in blocks), tally=tally)
 
 
 @contextmanager

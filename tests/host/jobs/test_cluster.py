@@ -7,15 +7,17 @@ import random
 import signal
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 import jitney as api
-from jitney.jobs import cluster, ray_start
+from jitney.jobs import cluster, deaths, ray_start
 from jitney.jobs.cluster import RayExecutor
+from jitney.jobs.source import JobInput
+from jitney.scoring.task import ScoringWorker
 from support.backends import needs_native
 from support.cli import jitney
 from support.ray_cluster import started
@@ -52,30 +54,48 @@ def append_until_killed(*arguments, **options):
 cluster._ChunkWorker, output.Output.append = Mortal, append_until_killed
 jitney.cli.main(command)
 """
+# A pipeline of the user's own, and then the command line. They share a cluster, since starting one is slow.
 OWN_PIPELINE = """
-import json, sys, jitney
-from jitney.jobs.ray_start import joined_cluster
+import contextlib, json, sys, jitney, jitney.cli
+from pathlib import Path
+from jitney.jobs import cluster
 
-with joined_cluster() as ray:
-    dataset = ray.data.from_items(json.loads(sys.argv[2]), override_num_blocks=2)
-    scored = dataset.map_batches(jitney.BatchScorer, fn_constructor_args=[sys.argv[1]], concurrency=1)
-    print(json.dumps(scored.take_all()))
+model, rows, *command = sys.argv[1:]
+with cluster.joined_cluster() as ray:
+    dataset = ray.data.from_items(json.loads(Path(rows).read_text()), override_num_blocks=2)
+    scored = dataset.map_batches(jitney.BatchScorer, fn_constructor_args=[model], concurrency=1)
+    with contextlib.redirect_stdout(sys.stderr):
+        Path(rows).write_text(json.dumps(scored.take_all()))
+    cluster.joined_cluster = lambda: contextlib.nullcontext(ray)
+    sys.exit(jitney.cli.main(command))
 """
+
+
+class Death(BaseException):
+    """Ends a pretended process of Ray's."""
 
 
 @pytest.fixture
 def two_workers(monkeypatch):
-    """Ray's part is played by a loop that gives small chunks to two workers in turn."""
+    """Ray's part is played by a loop that gives small chunks to two workers in turn, and retries after a death."""
+
+    def retried(work):
+        for _ in range(10):
+            with suppress(Death):
+                return work()
+        pytest.fail("it would be tried for ever")
 
     def pipeline(self, ray, task, earlier, shares):
         workers = itertools.cycle([cluster._ChunkWorker(task, earlier, None) for _ in range(2)])
         items = ({"share": [item["share"]]} for item in cluster._items(shares))
-        parcels = (parcel for item in items for parcel in cluster._read(item, 3, 2**14))
-        return SimpleNamespace(iter_batches=lambda **_: (next(workers)(parcel) for parcel in parcels))
+        parcels = (parcel for item in items for parcel in retried(lambda item=item: [*cluster._read(item, 3, 2**14)]))
+        results = (retried(lambda parcel=parcel: next(workers)(parcel)) for parcel in parcels)
+        return SimpleNamespace(iter_batches=lambda **_: results)
 
-    ray = SimpleNamespace(exceptions=SimpleNamespace(RayError=()))
+    ray, notes = SimpleNamespace(exceptions=SimpleNamespace(RayError=())), {}
     monkeypatch.setattr(cluster, "joined_cluster", lambda: nullcontext(ray))
     monkeypatch.setattr(RayExecutor, "_pipeline", pipeline)
+    monkeypatch.setattr(deaths, "_note", lambda work: (work, notes.get, notes.__setitem__, notes.pop))
 
 
 def test_one_file_is_split_between_workers_and_a_bad_row_loses_nothing(tmp_path, two_workers):
@@ -87,6 +107,28 @@ def test_one_file_is_split_between_workers_and_a_bad_row_loses_nothing(tmp_path,
     assert (spread["resumed"], spread["timings"]["loads"], lasting(spread)) == (7, 2, lasting(local))
     assert out.read_bytes() == (tmp_path / "local.jsonl").read_bytes()
     assert "absent.gguf" in score(source, tmp_path / "none.jsonl", *RAY, model=tmp_path / "absent.gguf").refusal
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "work"),
+    [(ScoringWorker, "blocks", "working on {}, line 1 to line 3"), (JobInput, "surveyed", "reading {}")],
+)
+def test_a_shard_that_kills_every_worker_is_named_and_ends_the_job(tmp_path, two_workers, owner, method, work):
+    corpus, out, sound = write_shards(tmp_path / "corpus", 2), tmp_path / "out", getattr(owner, method)
+    lives = iter([False] * 5)
+
+    def mortal(self, *arguments):
+        name = arguments[-1] if arguments else self.name
+        if name == "001.jsonl.zst" and not next(lives, True):
+            raise Death
+        return sound(self, *arguments)
+
+    with mock.patch.object(owner, method, mortal):
+        ended = score(corpus, f"{out}/", *RAY)
+        assert (ended.status, list(outputs(out))) == (1, ["000.jsonl"])
+        assert f"3 of Ray's workers in turn have died while {work.format(corpus / '001.jsonl.zst')}. " in ended.err
+        resumed = score(corpus, out, *RAY).json  # in spite of two more deaths
+    assert (resumed["resumed"], resumed["rows"]) == (5, 10)
 
 
 def test_sampled_prompts_do_not_depend_on_their_worker(tmp_path, two_workers):
@@ -133,7 +175,7 @@ def test_a_start_that_times_out_is_tried_again_and_then_explained(monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_forty_shards_come_out_the_same_though_a_worker_and_then_the_driver_are_killed(tmp_path):
+def test_forty_shards_survive_a_killed_worker_and_driver_and_a_batch_scorer_runs_beside_them(tmp_path):
     corpus, draw, out = write_shards(tmp_path / "corpus", 40), random.Random(0), tmp_path / "ray"
     (corpus / "cut.jsonl.zst").write_bytes((corpus / "009.jsonl.zst").read_bytes()[:-9])
     local = score(corpus, f"{tmp_path}/local/", "--keep-going")
@@ -150,19 +192,13 @@ def test_forty_shards_come_out_the_same_though_a_worker_and_then_the_driver_are_
     assert (status, printed) == (-signal.SIGKILL, "") and "(raylet)" in errors, errors
     assert fatal_shard in outputs(out) and len(outputs(out)) == last_block - 1
 
-    with started("-m", "jitney", *command) as program:
+    rows = [{"label": index, "text": row["text"]} for index, row in enumerate(mixed_rows(30)[::5])]
+    (own := tmp_path / "own.json").write_text(json.dumps(rows))
+    with started("-c", OWN_PIPELINE, MODEL, own, *command) as program:
         status, printed, errors = program.result()
     assert status == local.status == 1 and "cut.jsonl.zst" in errors, errors
     summary = json.loads(printed)
     assert summary["resumed"] == 5 * last_block and summary["timings"]["loads"] <= 2
     assert (lasting(summary), tree(out)) == (lasting(json.loads(local.out)), tree(tmp_path / "local"))
-
-
-@pytest.mark.exhaustive
-def test_a_batch_scorer_runs_in_a_pipeline_of_the_users_own():
-    rows = [{"label": index, "text": row["text"]} for index, row in enumerate(mixed_rows(30)[::5])]
-    with started("-c", OWN_PIPELINE, MODEL, json.dumps(rows)) as program:
-        status, printed, errors = program.result()
-    assert status == 0, errors
-    found = sorted(json.loads(printed.splitlines()[-1]), key=lambda row: row["label"])
+    found = sorted(json.loads(own.read_text()), key=lambda row: row["label"])
     assert [row["logprob"] for row in found] == [row["logprob"] for row in api.score(model(), rows, batch_size=4)]
