@@ -26,10 +26,13 @@ def run_into_folder(driver: JobDriver, whole: JobInput, folder: OutputFolder, ov
     sources, targets = whole.each(), folder.targets(whole.files)[index::count]
     with folder.locked(shared=count > 1), ThreadPoolExecutor(LOOKUPS) as pool:
         old = None if overwrite else folder.header()
-        outcomes: list[Outcome | None] = [None] * len(targets)
-        if not overwrite:
-            outcomes = list(pool.map(_standing, targets, sources))
-        missing = [at for at, outcome in enumerate(outcomes) if outcome is None]
+        found = [None] * len(targets) if overwrite else list(pool.map(_standing, targets, sources))
+        driver.expect(sources)
+        for source, standing in zip(sources, found, strict=True):
+            if isinstance(standing, UnreadableInput):
+                driver.give_up(source, standing)
+        outcomes = [standing if isinstance(standing, Outcome) else None for standing in found]
+        missing = [at for at, standing in enumerate(found) if standing is None]
         shares = [Share(sources[at], _resumable(targets[at], sources[at], old)) for at in missing]
         worker = driver.start(old, shares)
         header = identity.header_of(worker) | {"suffix": folder.suffix}
@@ -37,7 +40,6 @@ def run_into_folder(driver: JobDriver, whole: JobInput, folder: OutputFolder, ov
         if overwrite:
             folder.clear(targets)
         folder.journal.replace(header)
-        driver.expect(sources)
         for source, outcome in zip(sources, outcomes, strict=True):
             if outcome:
                 driver.count_resumed(source, outcome.end.tally.rows, outcome.end.tally.rows)
@@ -56,11 +58,18 @@ def run_into_folder(driver: JobDriver, whole: JobInput, folder: OutputFolder, ov
     return {"output": folder.root.label, "files": len(finished)} | summary
 
 
-def _standing(target: Target, source: JobInput) -> Outcome | None:
-    """The outcome of a file that is done. Its input is read again only if it has been touched."""
+def _standing(target: Target, source: JobInput) -> Outcome | UnreadableInput | None:
+    """The outcome of a file that is done. Its input is read again only if it has been touched.
+
+    If that fails, the output stays as it is, but nothing shows that it is still the input's.
+    """
     outcome = target.outcome()
     if outcome and (source.stamp is None or outcome.header["stamp"] != source.stamp):
-        if (shard := source.surveyed().shard) and asdict(shard) != outcome.header["shard"]:
+        try:
+            shard = source.surveyed().shard
+        except UnreadableInput as error:
+            return error
+        if shard and asdict(shard) != outcome.header["shard"]:
             raise JitneyError(
                 f"the rows of {source} are not those that {target.file} was made from: "
                 "delete that output to have it made again"

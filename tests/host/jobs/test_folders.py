@@ -120,6 +120,20 @@ def test_a_corrupt_shard_is_named_and_the_others_can_finish(corpus, own, unbroke
     assert score(own, out).json["resumed"] == 12 and outputs(out) == outputs(unbroken[1])
 
 
+def test_a_finished_shard_that_turns_corrupt_keeps_its_output_and_does_not_stop_the_others(corpus, own, unbroken, out):
+    shutil.copytree(unbroken[1], out)
+    (out / "001.jsonl").unlink()
+    shard = own / "000.jsonl.zst"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    assert "add --keep-going" in score(own, out).refusal
+    rest = score(own, out, "--keep-going")
+    summary = json.loads(rest.out)
+    assert (rest.status, summary["files"], [each["input"] for each in summary["failed"]]) == (1, 2, [str(shard)])
+    assert outputs(out) == outputs(unbroken[1])
+    shutil.copy(corpus / shard.name, shard)
+    assert score(own, out).json["resumed"] == 18
+
+
 def test_a_flag_that_gets_past_a_long_row_keeps_the_finished_files(own, out):
     write_rows(own / "z.jsonl", [{"text": "a"}, {"tokens": [5] * 100}])
     assert "z.jsonl, line 2" in score(own, f"{out}/", "--context", 80).refusal
