@@ -52,7 +52,7 @@ def stdin_lines(encoding: str = "utf-8") -> Iterator[str]:
             yield line.removeprefix(BOM).removesuffix("\n")
 
 
-def check_destination(path: Path, others: Iterable[str | Path | None], *, overwrite: bool = True) -> None:
+def check_destination(path: Path, others: Iterable[str | Path | None]) -> None:
     """Refuses, before the work is done, a file that cannot be written or that is one of the command's `others`."""
     for other in (Path(name) for name in others if name is not None):
         if path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve():
@@ -63,8 +63,6 @@ def check_destination(path: Path, others: Iterable[str | Path | None], *, overwr
         raise JitneyError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise JitneyError(f"cannot write {path}: permission denied")
-    if os.path.lexists(path) and not overwrite:
-        raise JitneyError(f"{path} exists: choose another name, or pass --overwrite")
 
 
 def name_of(path: str | Path) -> str:

@@ -1,4 +1,4 @@
-"""The rows of CSV and TSV files, as spreadsheets and scripts save them."""
+"""CSV and TSV: their rows as spreadsheets and scripts save them, and the cells that are safe to give a spreadsheet."""
 
 import csv
 import itertools
@@ -18,6 +18,8 @@ LONGEST_CELL = 2**26
 _NO_DELIMITER = "\x1f"
 _UNQUOTED = "if the quotes are part of the text, pass --format tsv-unquoted"
 
+# What a spreadsheet would evaluate. A word such as "-", "=" or "-5" is left as it is.
+_FORMULA = re.compile(r"\s*(=.*\w|[-+@].*([(|!]|\d[-+*/^]\d))", re.DOTALL)
 _log = logging.getLogger("jitney")
 
 
@@ -61,6 +63,14 @@ def delimited_records(file: str, lines: Iterator[str], kind: str, format_1: bool
                 _log.warning("%s, line %d: the quotes around a cell are taken off; %s", file, number, _UNQUOTED)
                 unremarked = False
             yield Record(number, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+
+
+def inert(cell: str) -> str:
+    """With an apostrophe before it, if a spreadsheet would run it."""
+    if not _FORMULA.match(cell):
+        return cell
+    _log.warning("cells that a spreadsheet would run as a formula start with an added '; only CSV and TSV add one")
+    return f"'{cell}"
 
 
 def _cells(

@@ -47,6 +47,13 @@ def format_of(place: Place, given: str | None = None) -> str:
     return found
 
 
+def check_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)  # `codecs` also knows some that give no text, such as hex
+    except LookupError:
+        raise JitneyError(f"unknown encoding {encoding!r}; examples are utf-8, cp1252 and utf-16") from None
+
+
 def read_records(
     place: Place, *, encoding: str = "utf-8", format: str | None = None, format_1: bool = False
 ) -> Iterator[Record]:
@@ -84,14 +91,13 @@ def _names_among(files: Sequence[File]) -> list[str]:
 
 def _lines(file: File, stream: BinaryIO, encoding: str) -> Iterator[str]:
     """Lines end at LF, CRLF or CR, all of which become LF, and not at Unicode's other separators."""
+    check_encoding(encoding)
     try:
         with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
             for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
                 if len(line) == LONGEST_LINE:
                     raise JitneyError(f"{file}, line {number}: the line is longer than {LONGEST_LINE:,} characters")
                 yield line.removeprefix(BOM)  # not only on the first: files get concatenated
-    except LookupError:
-        raise JitneyError(f"unknown encoding {encoding!r}; examples are utf-8, cp1252 and utf-16") from None
     except UnicodeError as error:
         raise JitneyError(f"{file} is not {encoding} text ({error}); name its encoding with --encoding") from error
 

@@ -9,7 +9,7 @@ from typing import Any
 from jitney.model.errors import JitneyError
 
 # Names under which data sets keep what comes before or after a text.
-SURROUNDINGS = ("context", "system", "prompt", "prefix", "completion", "response", "tools")
+_SURROUNDINGS = ("context", "system", "prompt", "prefix", "completion", "response", "tools")
 _ABSENT = object()
 
 
@@ -75,6 +75,15 @@ class Record:
         """Those of `names` that have a value, or else the first that is there at all."""
         present = list(filter(self.has, names))
         return list(filter(self.holds, present)) or present[:1]
+
+    def unseen(self, scored: str, beside: str | None = None) -> dict[str, str]:
+        """The fields that seem meant for the model, each with a notice, if it sees only `scored` and `beside`."""
+        names = {str(name).casefold() for name in self.fields} - {scored.casefold(), beside}
+        return {
+            name: f"rows have a field {name!r}, which the model does not see: only {scored!r} is scored"
+            for name in _SURROUNDINGS
+            if name in names and self.holds(name)
+        }
 
 
 def as_text(name: str, value: Any) -> str:

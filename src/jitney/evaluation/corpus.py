@@ -12,7 +12,7 @@ from typing import Any
 from jitney import files
 from jitney.data import inputs
 from jitney.data.readers import BOM, format_of, named_format, read_records
-from jitney.data.records import SURROUNDINGS, Record, as_text
+from jitney.data.records import Record, as_text
 from jitney.data.storage import File, locate
 from jitney.model.errors import JitneyError
 
@@ -113,16 +113,13 @@ class Corpus:
         """A field that was meant to be seen by the model must not be passed over in silence."""
         column = self._reading.text_column
         text = record.text(column or "text")
-        for name in (str(name).casefold() for name in record.fields):
-            if name in SURROUNDINGS and name != (column or "").casefold() and record.holds(name):
-                if name == "context" and not column and not self.format_1:
-                    raise record.refusal(
-                        "the row has a context beside its text: pass --text-column text to score the text alone, or "
-                        "name it continuation and use `jitney score`"
-                    )
-                self.note(
-                    f"rows have a field {name!r}, which the model does not see: only {column or 'text'!r} is scored"
+        for name, notice in record.unseen(column or "text").items():
+            if name == "context" and not column and not self.format_1:
+                raise record.refusal(
+                    "the row has a context beside its text: pass --text-column text to score the text alone, or "
+                    "name it continuation and use `jitney score`"
                 )
+            self.note(notice)
         return text
 
     def _from_text(self, pieces: Pieces) -> Iterable[Pieces]:

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 
 from tabulate import tabulate
 
+from jitney.data.delimited import inert
 from jitney.evaluation import plot as plotting
 from jitney.evaluation.saved import Saved, open_result
 from jitney.evaluation.summary import describe, model_name, number, with_adapter
@@ -189,14 +190,14 @@ def _table(rows: Sequence[JsonObject], columns: Sequence[str], caption: str | No
 
 
 def _csv(rows: Sequence[JsonObject]) -> str:
-    """Numbers are in full. An apostrophe keeps a spreadsheet from taking a name for a formula."""
+    """Numbers are in full."""
 
     def cells(row: JsonObject) -> Iterator[tuple[str, Any]]:
         for name, value in row.items():
             if isinstance(value, tuple):
                 yield from zip((f"{name} low", f"{name} high"), value, strict=True)
             else:
-                yield name, re.sub(r"^(?=[-=+@])", "'", _cell(name, value)) if isinstance(value, str) else value
+                yield name, inert(_cell(name, value)) if isinstance(value, str) else value
 
     lines, text = [dict(cells(row)) for row in rows], io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([lines[0], *(line.values() for line in lines)])

@@ -4,8 +4,6 @@ import csv
 import io
 import itertools
 import json
-import logging
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -13,14 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from jitney.data.delimited import inert
 from jitney.data.readers import named_format
 from jitney.data.storage import File
 from jitney.model.errors import JitneyError
 
 ROW_GROUP_BYTES = 2**23  # of JSON, which is what Parquet holds in memory at a time
 WORD_COLUMNS = ("word_index", "word", "logprob", "surprisal", "raw_logprob")
-# What a spreadsheet would evaluate. A word such as "-", "=" or "-5" is left as it is.
-_FORMULA = re.compile(r"\s*(=.*\w|[-+@].*([(|!]|\d[-+*/^]\d))", re.DOTALL)
 
 # A result's columns, each with the name of its Arrow type, or None if its values decide. Copied ones follow them.
 Columns = Mapping[str, str | None]
@@ -90,11 +87,8 @@ def _word_rows(rows: Rows, columns: Columns) -> Rows:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and _FORMULA.match(value):
-        logging.getLogger("jitney").warning(
-            "cells that a spreadsheet would run as a formula start with an added '; JSON Lines and Parquet add none"
-        )
-        return f"'{value}"
+    if isinstance(value, str):
+        return inert(value)
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value

@@ -1,5 +1,6 @@
 """`jitney.BatchScorer`."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import fields
@@ -73,6 +74,8 @@ class BatchScorer:
             placement.setdefault("threads", int(cores))
         loading["lazy"] = not loading.get("dtype") and sends_weights(placement.get("device"), placement.get("mesh"))
         model = self._model if isinstance(self._model, Model) else load(os.fspath(self._model), **loading)
+        for notice in model.notices:
+            logging.getLogger("jitney").warning("%s", notice)
         session = session_for(model, self._options.context, placement)
         return RowScorer(session, self._options, self._keep_going, self._batch_size)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 
-from jitney.data.records import SURROUNDINGS, Record, as_list, as_text
+from jitney.data.records import Record, as_list, as_text
 from jitney.engine.results import Span
 from jitney.engine.settings import checked_ids
 from jitney.jobs.templates import template_arguments
@@ -138,11 +138,8 @@ class RowEncoder:
 
     def _check_unused(self, record: Record, form: str) -> None:
         """A field that was meant to be seen by the model must not be passed over in silence."""
-        column = self.options.text_column
-        used = {"continuation": "context", "messages": "tools"}.get(form, str(column).casefold())
-        for name in SURROUNDINGS:
-            if name == used or name not in map(str.casefold, map(str, record.fields)) or not record.holds(name):
-                continue
+        column, beside = self.options.text_column, {"continuation": "context", "messages": "tools"}.get(form)
+        for name, notice in record.unseen(column or form, beside).items():
             if name == "context" and not column:
                 remedy = (
                     "name it continuation to score it after the context, or pass --text-column text to score it alone"
@@ -152,4 +149,4 @@ class RowEncoder:
                 )
             if name == "system" and form == "messages":
                 raise JitneyError('the row has system beside its messages: make it the first, with the role "system"')
-            _log.warning("rows have a field %r, which the model does not see: only %r is scored", name, column or form)
+            _log.warning("%s", notice)
