@@ -121,8 +121,18 @@ def test_tables_tell_an_adapted_model_from_its_base(adapter):
     results = [jitney.perplexity(model, verbs.TEXT, context=32, windows=1) for model in (base, adapted, in_memory)]
     names = [line.partition(",")[0] for line in jitney.show(results, format="csv").splitlines()[1:]]
     assert names == ["model.gguf", "model.gguf + adapter", "model.gguf + an adapter"]
-    compared = jitney.compare(base, [adapted], verbs.TEXT, context=32, windows=1)
-    assert [model.name for model in compared.models] == names[:2]
+
+
+def test_compare_sets_a_base_against_its_adapter(adapter, tmp_path):
+    (text := tmp_path / "text.txt").write_text(verbs.TEXT)
+    command = "compare", MODEL, "--text", text, "--context", 32, "--json"
+    assert "or an --adapter" in cli.jitney(*command).refusal
+    found = cli.jitney(*command, "--adapter", adapter).json
+    expected = jitney.compare(tiny(), [jitney.load(MODEL, adapter=adapter)], text, context=32).models
+    assert [model["name"] for model in found["models"]] == ["model.gguf", "model.gguf + adapter"]
+    assert [model["nll"] for model in found["models"]] == [model.nll for model in expected]
+    assert found["models"][1]["kl_mean"] > 0
+    assert jitney.reproduce(found, adapter=shutil.move(adapter, tmp_path / "moved")).identical
 
 
 def test_a_new_adapter_says_that_it_replaces_the_loaded_one(adapter, caplog):

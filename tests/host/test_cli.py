@@ -51,7 +51,7 @@ def test_jax_is_configured_and_an_unusable_cache_folder_is_no_error(tmp_path):
 import os, sys
 import platformdirs
 from pathlib import Path
-from jitney.cli.options import configure_jax
+from jitney.cli.sessions import configure_jax
 import jax
 platformdirs.user_cache_path = lambda name: Path(sys.argv[1], "file", name)
 configure_jax("cpu")

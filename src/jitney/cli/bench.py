@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from jitney.cli import options, output
+from jitney.cli import options, output, sessions
 from jitney.cli.groups import with_groups
 from jitney.model.errors import JitneyError
 
@@ -33,7 +33,7 @@ def bench(
     """Measure prefill and decode, in tokens a second."""
     if prompt_tokens == max_tokens == 0:
         raise JitneyError("with --prompt-tokens 0 and --max-tokens 0 there is nothing to measure")
-    session = options.open_session(model, **vars(where))
+    session = sessions.open_session(model, **vars(where))
     room = session.context - 1
     sizes = {
         "prefill": min(PREFILL, room) if prompt_tokens is None else prompt_tokens,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import typer
 
-from jitney.cli import FAILED, options, output
+from jitney.cli import FAILED, options, output, sessions
 from jitney.cli.groups import with_groups
 
 
@@ -12,7 +12,7 @@ from jitney.cli.groups import with_groups
 def check(model: options.ModelName, *, where: options.Where, json: options.Json = False) -> None:
     """Test on this device that a model's numbers can be trusted. By default at both precisions."""
     precisions: list[options.Precision] = [where.precision] if where.precision else ["exact", "fast"]
-    first = options.open_session(model, fallback=False, **vars(replace(where, precision=precisions[0])))
+    first = sessions.open_session(model, fallback=False, **vars(replace(where, precision=precisions[0])))
     from jitney.checks import run_checks
     from jitney.session import Session
 

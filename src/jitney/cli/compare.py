@@ -8,12 +8,16 @@ import typer
 from jitney.cli import options, output
 from jitney.cli.groups import with_groups
 from jitney.cli.measuring import CORPUS_HELP, Measuring
+from jitney.model.errors import JitneyError
 
 
 @with_groups
 def compare(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The model that the others are measured against.")],
-    others: Annotated[list[str], typer.Argument(metavar="OTHER...", help="Models with the same tokenizer.")],
+    others: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OTHER...]", help="Models with the same tokenizer. By default, BASE with --adapter."),
+    ] = None,
     *,
     text: Annotated[list[str], typer.Option("--text", "--file", "-f", metavar="FILE", help=CORPUS_HELP)],
     plot: Annotated[
@@ -23,15 +27,17 @@ def compare(
     where: options.Where,
     json: options.Json = False,
 ) -> None:
-    """Compare a base model with its quantizations, token by token: perplexity, KL divergence and top token."""
+    """Compare a base model with its quantizations or its adapter: perplexity, KL divergence and top token."""
     from jitney.evaluation import plot as plotting
     from jitney.model.files.locate import locate
 
+    if not others and where.adapter is None:
+        raise JitneyError("name another model to compare with the base, or an --adapter for it")
     if plot:
         plotting.check_destination(plot)
-    for name in others:
+    for name in others or ():
         locate(name)
-    runs, plan = measuring.trials([base, *others], text, where)
+    runs, plan = measuring.trials([base, *(others or [base])], text, where, plain_base=not others)
     from jitney.evaluation.compare import measure
     from jitney.evaluation.tables import show
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jitney.cli import REFUSED, options, output
+from jitney.cli import REFUSED, options, output, sessions
 from jitney.model.errors import JitneyError
 
 # The short flags are left to the harness, where -t is --tasks and -c is --use_cache.
@@ -63,7 +63,7 @@ def evaluate(
     }
     arguments = {"pretrained": model} | {name: value for name, value in own.items() if value not in (None, "auto")}
     start = ["--model", "jitney", "--model_args", json_module.dumps(arguments), "--device", device]
-    options.configure_jax(device)
+    sessions.configure_jax(device)
     printed, asked = _run([*start, "--batch_size", "auto", *flags, *["--show_config"] * json])
     if json:
         # --show_config prints the results as indented JSON, among the harness's other lines.

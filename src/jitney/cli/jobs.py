@@ -1,6 +1,5 @@
 """What `score`, `generate --prompts` and `merge` share: the options of a job, running one, and showing its progress."""
 
-import codecs
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Option
 
-from jitney.cli import FAILED, options, output
+from jitney.cli import FAILED, options, output, sessions
 from jitney.data import inputs
-from jitney.data.readers import FormatName, format_of
+from jitney.data.readers import FormatName, check_encoding, format_of
 from jitney.data.storage import STANDARD, File, locate
 from jitney.model.errors import JitneyError
 
@@ -62,10 +61,7 @@ class JobOptions:
             raise JitneyError("--json prints a summary, so the rows need -o with a file or a folder")
         if self.workers and self.engine != "ray":
             raise JitneyError("--workers needs --engine ray")
-        try:
-            codecs.lookup(encoding)
-        except LookupError:
-            raise JitneyError(f"unknown encoding {encoding!r}; examples are utf-8, cp1252 and utf-16") from None
+        check_encoding(encoding)
         files = inputs.find(places, self.format, excluding=self.out)
         for file in files:
             format_of(file, self.format)
@@ -77,7 +73,7 @@ class JobOptions:
         for name in ("model", "tokenizer", "adapter", "draft") * (self.engine == "ray"):
             if named.get(name) and os.path.exists(named[name]):
                 named[name] = os.path.abspath(named[name])
-        return partial(options.open_session, **named)
+        return partial(sessions.open_session, **named)
 
     def executor(self, where: options.Where) -> "Executor":
         from jitney.jobs.cluster import RayExecutor

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from jitney.cli import options
+from jitney.cli import options, sessions
 from jitney.data.readers import FormatName
 from jitney.data.storage import locate
 
@@ -49,9 +49,12 @@ class Measuring:
     exact_bytes: Annotated[bool, typer.Option("--exact-bytes", help="Keep CRLF and a byte order mark.")] = False
 
     def trials(
-        self, names: Sequence[str], places: Sequence[str], where: options.Where
+        self, names: Sequence[str], places: Sequence[str], where: options.Where, plain_base: bool = False
     ) -> tuple[list["Trial"], "WindowPlan"]:
-        """Opens the text first, so that a mistake in it is refused before a model is loaded."""
+        """Opens the text first, so that a mistake in it is refused before a model is loaded.
+
+        With `plain_base`, the first model goes without the adapter.
+        """
         from jitney.evaluation.corpus import Corpus, Reading
 
         join, prefix = (
@@ -60,8 +63,11 @@ class Measuring:
         )
         reading = Reading(join, self.text_column, self.format, self.encoding, self.exact_bytes)
         corpus = Corpus(list(map(locate, places)), self.protocol, reading)
-        loading = {name: getattr(where, name) for name in ("tokenizer", "adapter", "device", "mesh")}
-        models = [options.open_model(name, **loading) for name in names]
+        loading = {name: getattr(where, name) for name in ("tokenizer", "device", "mesh")}
+        models = [
+            sessions.open_model(name, adapter=None if plain_base and not at else where.adapter, **loading)
+            for at, name in enumerate(names)
+        ]
         from jitney.evaluation.plan import WindowPlan
         from jitney.evaluation.protocols import Protocol
         from jitney.evaluation.trial import Trial

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from jitney.cli import FAILED, options, output
+from jitney.cli import FAILED, options, output, sessions
 from jitney.data.storage import locate
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def reproduce(
     json: options.Json = False,
 ) -> None:
     """Run a result again from its receipt, and say whether it is identical. If not, say how much differs and why."""
-    options.configure_jax(device or "auto")
+    sessions.configure_jax(device or "auto")
     from jitney.evaluation.reproduce import reproduce as run
 
     moved: dict[str, Any] = {"model": model, "text": text and list(map(locate, text)), "tokenizer": tokenizer}

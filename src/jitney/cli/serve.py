@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from jitney.cli import options, output
+from jitney.cli import options, output, sessions
 from jitney.cli.groups import with_groups
 from jitney.cli.turn_options import Drafting
 from jitney.model.errors import JitneyError
@@ -50,7 +50,7 @@ def serve(
     arguments = options.template_arguments(chat_template_kwargs)
     with listening.bind(host, port) as bound:
         # One precision for both verbs, so that an echoed prompt's cache serves its completion.
-        session = options.open_session(
+        session = sessions.open_session(
             model, default_context=DEFAULT_CONTEXT, **{"precision": "fast", **where.keywords()}
         )
         from jitney.server.app import create_app

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from jitney import files
-from jitney.cli import options, output
+from jitney.cli import options, output, sessions
 from jitney.engine.trace import Trace
 from jitney.model.errors import JitneyError
 
@@ -145,7 +145,7 @@ class Serving(Drafting):
         if self.trace_layers and self.trace is None:
             raise JitneyError("--trace-layers needs --trace FILE")
         trace = None if self.trace is None else Trace(layers=self.trace_layers)
-        session = options.open_session(model, trace=trace, **self.keywords())
+        session = sessions.open_session(model, trace=trace, **self.keywords())
         if self.trace is not None:
             read = [*session.model.files_with_adapter, self.tokenizer, self.draft, *other_files]
             files.check_destination(self.trace, read)

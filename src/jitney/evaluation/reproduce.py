@@ -68,9 +68,12 @@ def reproduce(
     if not records or len(given) not in (0, len(records)):
         raise JitneyError(f"the result has {len(records)} models, but {len(given)} were given: give all, in order")
     placement = {"precision": precision, "backend": backend, "device": device, "mesh": mesh, "threads": threads}
-    pairs = zip(records, given or [None] * len(records), strict=True)
+    # Where only some of a comparison's models had an adapter, `adapter` is theirs.
+    adapted = ["adapter" in field(record, "model", dict) for record in records]
+    adapters = [adapter if had or not any(adapted) else None for had in adapted]
+    each = zip(records, given or [None] * len(records), adapters, strict=True)
     # Lazily, so that a missing text is refused before a model is loaded.
-    sessions = (_session(record, own, tokenizer, adapter, placement) for record, own in pairs)
+    sessions = (_session(record, own, tokenizer, lora, placement) for record, own, lora in each)
     if saved.kind == "eval":
         again = rerun_eval.rerun(saved, next(sessions), include_path, confirm_run_unsafe_code)
     else:
