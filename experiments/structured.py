@@ -1,4 +1,4 @@
-"""Measures what a constraint costs, and how long a stream pauses while another prompt is prefilled.
+"""Measures what a constraint costs.
 
     python experiments/structured.py MODEL
 
@@ -6,14 +6,10 @@ Nothing else should be running. Each ratio is the median over rounds in which th
 """
 
 import argparse
-import statistics
-import time
-from itertools import pairwise
 
 import numpy as np
 
 import jitney
-from jitney.server.worker import warm_up
 
 QUESTION = [{"role": "user", "content": "Describe a few rivers of Europe at length, as JSON."}]
 TEXT = {"type": "string", "minLength": 40, "maxLength": 200}
@@ -51,38 +47,10 @@ def cost(model: jitney.Model, tokens: int, rounds: int) -> None:
         print(f"{name}: {by_token:.2f} of plain decoding's tokens a second, and {by_pass:.2f} of its passes")
 
 
-def pause(model: jitney.Model, length: int, rounds: int) -> None:
-    """In a batch that has been warmed up as the server's is, and that has never seen a prompt of this length."""
-    session, shares = jitney.Session(model), []
-    warm_up(session, 8)
-    for seed in range(rounds):
-        prompt, times = np.random.default_rng(seed).integers(100, 300, length), []
-        with session.batch(8) as batch:
-            stream = batch.submit(QUESTION, max_tokens=400, ignore_eos=True)
-            while len(stream.generated) < 8:
-                batch.step()
-            long, heard = batch.submit(prompt, max_tokens=1), 0
-            while not long.turn:
-                if len(stream.generated) > heard:
-                    heard = len(stream.generated)
-                    times.append(time.perf_counter())
-                batch.step()
-            assert not stream.turn
-        longest = max(later - earlier for earlier, later in pairwise([*times, time.perf_counter()]))
-        shares.append(longest / long.turn.timings.prefill_s)
-    print(
-        f"beside a prompt of {length:,} tokens, a stream's longest pause is {statistics.median(shares):.2f} of the "
-        f"prefill ({max(shares):.2f} in the worst round)"
-    )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=96, help="generated in each turn")
-    parser.add_argument("--prompt-tokens", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
-    loaded = jitney.load(given.model)
-    cost(loaded, given.tokens, given.rounds)
-    pause(loaded, given.prompt_tokens, min(given.rounds, 3))
+    cost(jitney.load(given.model), given.tokens, given.rounds)
