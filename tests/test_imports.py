@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = {"model": "jitney.model", "decode": "jitney.decode", "spec": "jitney.spec", "src/jitney": "jitney"}
 # Each imports only earlier ones.
-HOST_PARTS = ["data", "engine", "session.py", "receipts.py", "jobs", "scoring", "evaluation"]
+HOST_PARTS = ["data", "engine", "session.py", "receipts.py", "jobs", "scoring", "evaluation", "server"]
 
 
 def imported(source):

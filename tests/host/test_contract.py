@@ -37,12 +37,12 @@ def test_every_architecture_has_a_tiny_model():
 def test_every_way_of_decoding_gives_the_same_bits(architecture):
     tokens = json.loads((tiny_folder(architecture) / "tokens.json").read_text())
     reference = np.load(tiny_folder(architecture) / "logprobs.npy")[np.arange(95), tokens[1:]]
-    np.testing.assert_allclose(session_of(architecture).score(tokens).token_logprobs, reference, atol=1e-4)
 
     # Longer than a prefill chunk.
     prompt, session = tokens + tokens[:60], session_of(architecture)
     cached = session.generate(prompt, **SETTINGS)
     whole = session_of(architecture).score(prompt + cached.tokens)
+    np.testing.assert_allclose(whole.token_logprobs[:95], reference, atol=1e-4)
     assert cached.token_logprobs == whole.token_logprobs[-24:].tolist()
 
     reused = session.generate(prompt, **SETTINGS)

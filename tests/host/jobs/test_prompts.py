@@ -1,10 +1,9 @@
 """`generate --prompts` as a job."""
 
 import fcntl
-import random
+import signal
 import subprocess
 import sys
-import time
 
 import pyarrow.parquet
 import pytest
@@ -16,6 +15,20 @@ from support.scoring import MODEL, read_rows, write_rows
 
 pytestmark = needs_native
 SAMPLED = ("--samples", 2, "--batch-size", 4, "--temp", 1, "-n", 6)
+# The command line, twice: first the disk fills, and then it is killed once it has written more.
+UNLUCKY = """
+import os, resource, signal, sys
+import jitney.cli
+from jitney.engine.generation.batch import Batch
+
+out, *command = sys.argv[1:]
+limits, step = resource.getrlimit(resource.RLIMIT_FSIZE), Batch.step
+resource.setrlimit(resource.RLIMIT_FSIZE, (30000, limits[1]))
+assert jitney.cli.main(command) == 2
+resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+Batch.step = lambda batch: os.kill(os.getpid(), signal.SIGKILL) if os.path.getsize(out) > 30000 else step(batch)
+jitney.cli.main(command)
+"""
 
 
 def generate(source, out, *flags):
@@ -76,26 +89,10 @@ def test_a_row_may_have_a_constraint_of_its_own_and_a_nested_prompt(tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["native", "xla"])
 def test_a_job_survives_kills_and_a_full_disk(tmp_path, backend):
-    source, out, draw = prompts(tmp_path, 400), tmp_path / "out.jsonl", random.Random(0)
-    flags = "--seed", 5, "--backend", backend
+    source, out, flags = prompts(tmp_path, 64), tmp_path / "out.jsonl", ("--seed", 5, "--backend", backend)
     generate(source, tmp_path / "whole.jsonl", *flags)
-
-    def command(before=""):
-        program = f"{before}\nimport sys, jitney.cli\nsys.exit(jitney.cli.main())"
-        return list(
-            map(
-                str,
-                [sys.executable, "-c", program, "generate", MODEL, "--prompts", source, "-o", out, *SAMPLED, *flags],
-            )
-        )
-
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (30000, 30000))"
-    assert "the same command resumes" in subprocess.run(command(limit), capture_output=True, text=True).stderr
-    size = out.stat().st_size
-    with subprocess.Popen(command(), stderr=subprocess.DEVNULL) as child:
-        while out.stat().st_size <= size and child.poll() is None:
-            time.sleep(0.002)
-        time.sleep(draw.uniform(0, 0.05))
-        child.kill()
-    assert 0 < generate(source, out, *flags).json["resumed"] < 400
+    command = sys.executable, "-c", UNLUCKY, out, "generate", MODEL, "--prompts", source, "-o", out, *SAMPLED, *flags
+    child = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert child.returncode == -signal.SIGKILL and "the same command resumes" in child.stderr, child.stderr
+    assert 0 < generate(source, out, *flags).json["resumed"] < 64
     assert out.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
