@@ -25,6 +25,8 @@ from safetensors.numpy import save_file
 
 import jitney
 from jitney.model.config import Config, LayerSpec
+from jitney.model.files.draft_heads import holds_draft_head
+from jitney.model.heads.eagle3_layouts import LAYERS
 from jitney.model.heads.head import DraftHead, HeadConfig, initial_weights
 from jitney.model.layers.attention import Attention
 from jitney.model.layers.feed_forward import FeedForward
@@ -52,7 +54,7 @@ def settings_for(target: Config, outputs: int) -> dict[str, Any]:
         **{"num_attention_heads": heads, "num_key_value_heads": heads, "rms_norm_eps": EPSILON},
         **{"vocab_size": target.vocab_size, "draft_vocab_size": outputs, "rope_theta": ROPE_BASE},
         **{"max_position_embeddings": target.context_length, "tie_word_embeddings": False},
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": layers},
+        **{LAYERS: layers, "eagle_config": {LAYERS: layers}},  # vLLM reads the first, and SGLang the second
     }
 
 
@@ -63,7 +65,7 @@ def design_of(settings: dict[str, Any]) -> HeadConfig:
     config = Config(
         "llama", settings["vocab_size"], settings["max_position_embeddings"], width, (layer,), EPSILON, False
     )
-    taps = tuple(f"blocks.{n}.hook_resid_pre" for n in settings["eagle_config"]["eagle_aux_hidden_state_layer_ids"])
+    taps = tuple(f"blocks.{n}.hook_resid_pre" for n in settings[LAYERS])
     return HeadConfig(HeadConfig.layer_of(config, eagle=True), taps, width, settings["draft_vocab_size"], eagle=True)
 
 
@@ -145,10 +147,18 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=5e-3)
     parser.add_argument("--mesh", dest="devices", type=lambda text: int(text.removeprefix("data=")), default=1)
     args = parser.parse_args()
-    if args.batch_size % args.devices:
+    if args.devices < 1 or args.batch_size % args.devices:
         parser.error("the mesh's devices must divide --batch-size")
+    if min(args.samples - 1, args.steps, args.batch_size, args.vocabulary) < 1:
+        parser.error("--samples must be at least 2, and --steps, --batch-size and --vocabulary at least 1")
+    if (args.folder / "config.json").exists() and not holds_draft_head(args.folder):
+        parser.error(f"{args.folder} holds a model, which the head would replace")
 
     start, model = time.perf_counter(), jitney.load(args.target, dtype="float32")
+    if not UNROLL < args.length < model.default_context:
+        parser.error(f"--length must be from {UNROLL + 1} to {model.default_context - 1}")
+    if not args.prompts and model.tokenizer.prefix_id is None:
+        parser.error("this tokenizer has no token to start a text with: give --prompts")
     lines = args.prompts.read_text("utf-8").splitlines() if args.prompts else []
     prompts = [model.tokenizer.encode(line)[: args.length // 2] for line in lines if line]
     session = jitney.Session(model, mesh=f"data={args.devices}" if args.devices > 1 else None)

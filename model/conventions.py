@@ -1,9 +1,7 @@
 """Brings any checkpoint to one form, that of llama.cpp's converter, so that the rest of loading is one path."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -14,29 +12,24 @@ from jitney.model.architectures.common.architecture import Architecture
 from jitney.model.architectures.common.hf_config import check_biases
 from jitney.model.architectures.common.hf_experts import split_fused_experts
 from jitney.model.architectures.common.translation import Translation
-from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint, Tensor
+from jitney.model.files.draft_heads import holds_draft_head, is_draft_head, not_a_model
 from jitney.model.files.gguf_file import open_gguf
-from jitney.model.files.hf_folder import CONFIG, open_folder, read_json
+from jitney.model.files.hf_folder import open_folder
 from jitney.model.metadata import Metadata
 
-_ENCODERS = r"(v|a|mm|mtp)\."  # of images and sound, which Ollama's files hold beside the text model
+# What Ollama's files hold beside the text model: encoders of images and sound, and a next-token head.
+_BESIDE_THE_MODEL = r"(v|a|mm|mtp)\."
 
 
 def open_model(path: Path, *, own_adapter: bool = False) -> Checkpoint:
     """A GGUF file or a Hugging Face folder. Nothing has yet checked its tensors against its settings."""
     file = None if path.is_dir() else open_gguf(path)
-    if is_draft_head(file.metadata if file else read_json(path / CONFIG) if (path / CONFIG).exists() else {}):
-        raise JitneyError(f"{path} holds a draft head, not a model. Give its target, and this as --draft")
+    if is_draft_head(file.metadata) if file else holds_draft_head(path):
+        raise not_a_model(path)
     if file:
         return updated(file)
     return updated(translated(open_folder(path, own_adapter=own_adapter), str(path)))
-
-
-def is_draft_head(settings: Mapping[str, Any]) -> bool:
-    """From GGUF metadata or a `config.json`. A head's may otherwise look like llama's."""
-    named = f"{settings.get('general.architecture')} {settings.get('architectures')}".lower()
-    return "eagle3" in named or "draft_vocab_size" in settings or "speculators_model_type" in settings
 
 
 def translated(folder: Checkpoint, source: str) -> Checkpoint:
@@ -77,7 +70,7 @@ def updated(checkpoint: Checkpoint) -> Checkpoint:
     prefix = f"{architecture.name}."
     own = {key.removeprefix(prefix): value for key, value in checkpoint.metadata.items() if key.startswith(prefix)}
     model = Translation(Metadata(checkpoint.metadata, source_of(checkpoint), prefix), dict(checkpoint.tensors), own)
-    model.drop(_ENCODERS)
+    model.drop(_BESIDE_THE_MODEL)
     split_fused_experts(model)
     architecture.update(model)
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(prefix)}

@@ -10,6 +10,7 @@ from jitney.model import tree
 from jitney.model.config import Config
 from jitney.model.conventions import source_of, translated, updated
 from jitney.model.files.checkpoint import Checkpoint
+from jitney.model.files.draft_heads import holds_draft_head, not_a_model
 from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.hf_folder import CONFIG, open_folder, read_json, weight_files
 from jitney.model.files.quantized import assemble
@@ -32,6 +33,8 @@ class Footprint:
 def open_without_reading(path: Path) -> Checkpoint:
     """A model as its files have it. `path` may also be a configuration, or a folder with one and no weights."""
     if path.is_dir():
+        if holds_draft_head(path):
+            raise not_a_model(path)
         has_weights = any((path / name).exists() for name in weight_files(path))
         if has_weights or not (path / CONFIG).exists() or any(path.glob("*.bin")):
             return open_folder(path)

@@ -18,6 +18,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.folder_saving import save_folder
+from jitney.model.heads.mtp import with_mtp
 from jitney.model.network import Weights
 from jitney.model.text.export import gguf_vocabulary
 from jitney.model.text.loading import tokenizer_for
@@ -39,9 +40,13 @@ def save(model: "Model", path: Path, weights: Weights) -> None:
     checkpoint = checkpoint_of(model, weights)
     _check_tokenizer(model, path)
     if path.suffix == ".gguf":
+        checkpoint = with_mtp(checkpoint, model.path, model.config, _notice)
         _save_gguf(model, path, checkpoint)
     else:
         save_folder(model, path, checkpoint.tensors)
+    further = f"{model.config.architecture}.nextn_predict_layers"
+    if model.metadata.get(further) and further not in checkpoint.metadata:
+        _notice(f"{path} does not get the next-token head that {model.path} has")
 
 
 def checkpoint_of(model: "Model", weights: Weights) -> Checkpoint:
@@ -91,4 +96,5 @@ def _save_gguf(model: "Model", path: Path, checkpoint: Checkpoint) -> None:
         convertible(checkpoint)
     except JitneyError as error:  # Jitney itself reads the file as it was meant.
         _notice(f"{path} is for Jitney alone: {error}")
-    write_gguf(path, checkpoint.metadata | vocabulary, list(checkpoint.tensors.values()))
+    tensors = [Tensor(name, own.shape, GGMLQuantizationType.F32, own.dense) for name, own in checkpoint.tensors.items()]
+    write_gguf(path, checkpoint.metadata | vocabulary, tensors)

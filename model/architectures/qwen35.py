@@ -9,12 +9,7 @@ from jitney.model.architectures.common.architecture import QKV, Architecture, Fu
 from jitney.model.architectures.common.gguf_rope import OWN
 from jitney.model.architectures.common.hf_rope import rope_settings, translate_rope
 from jitney.model.architectures.common.hyperparameters import MAX_HEAD_SIZE, MAX_HEADS, Hyperparameters, periodic
-from jitney.model.architectures.common.translation import (
-    Translation,
-    computed,
-    plus_one,
-    squeezed,
-)
+from jitney.model.architectures.common.translation import Translation, computed, plus_one, squeezed
 from jitney.model.config import Config, LayerSpec
 from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.views import take
@@ -24,6 +19,7 @@ from jitney.model.layers.feed_forward import FeedForward
 from jitney.model.layers.mixture import Mixture
 
 _RECURRENT = OWN + "recurrent_layers"
+LAYER_LISTS = ("attention.recurrent_layers", _RECURRENT)  # keys that say for each block whether it is DeltaNet
 DEFAULTS = {
     "head_dim": 256,
     "linear_conv_kernel_dim": 4,
@@ -41,7 +37,7 @@ DEFAULTS = {
 def configure(file: Hyperparameters, feed_forward: FeedForward | Mixture | None = None) -> Config:
     file.raw("rope.dimension_sections")  # for text, the sections' positions are all the same
     recurrent = periodic(file.layers, file.integer(key := "full_attention_interval", 4))
-    for listed in ("attention.recurrent_layers", _RECURRENT):  # Later converters list the layers too.
+    for listed in LAYER_LISTS:
         if listed in file:
             recurrent = file.choices(key := listed, (True, False), file.integer("block_count"))[: file.layers]
     if all(recurrent):

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from jitney.model.errors import JitneyError
+from jitney.model.files.draft_heads import holds_draft_head
 from jitney.model.files.hf_folder import ADAPTER, CONFIG, weight_files
 from jitney.model.files.hub_cache import MAIN, HubName
 from jitney.model.files.palette import PALETTE
@@ -70,8 +71,9 @@ def _missing(folder: Path, file: str | None) -> list[str]:
     elif (folder / ADAPTER[0]).exists() and not (folder / CONFIG).exists():
         needed = list(ADAPTER)
     else:
-        tokenizer = next((choice for choice in TOKENIZERS if (folder / choice).exists()), TOKENIZERS[0])
-        needed = [CONFIG, *weight_files(folder), tokenizer]
+        needed = [CONFIG, *weight_files(folder)]
+        if not (any((folder / name).exists() for name in TOKENIZERS) or holds_draft_head(folder)):
+            needed.append(TOKENIZERS[0])
     return [part for part in needed if not os.path.exists(folder / part)]
 
 

@@ -115,8 +115,12 @@ def initial_weights(design: HeadConfig, key: Array) -> Weights:
     return module.init(key, hidden, jnp.zeros((1, 1), jnp.int32), State.empty(design.layer.state_spec, 1, 1))["params"]
 
 
-def read_weights(design: HeadConfig, tensors: Mapping[str, Tensor], source: str) -> Weights:
+def matched(design: HeadConfig, tensors: Mapping[str, Tensor], source: str) -> list[tree.TreeEntry]:
     """Refuses a tensor that is missing, misshapen or left over."""
     shapes = jax.eval_shape(partial(initial_weights, design), jax.random.key(0))
     own = {name: leaves for name, leaves in shapes.items() if name not in ENDS or f"{name}.weight" in tensors}
-    return tree.build(tree.match(design.layer, tensors, source, own), tensors, dense=False)
+    return tree.match(design.layer, tensors, source, own)
+
+
+def read_weights(design: HeadConfig, tensors: Mapping[str, Tensor], source: str) -> Weights:
+    return tree.build(matched(design, tensors, source), tensors, dense=False)

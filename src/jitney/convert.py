@@ -16,7 +16,9 @@ from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.files.locate import locate
 from jitney.model.files.tensor_types import FLOAT_TYPES, stored_dtype
+from jitney.model.heads.mtp import with_mtp
 from jitney.model.loading import open_checkpoint
+from jitney.model.plan import configured
 from jitney.model.text.export import gguf_vocabulary
 
 FILE_TYPES = {
@@ -62,6 +64,8 @@ def convert(
     checkpoint = open_checkpoint(source)
     _check_destination(out, source, checkpoint)
     notices = list(convertible(checkpoint))
+    if source.is_dir():
+        checkpoint = with_mtp(checkpoint, source, configured(checkpoint)[0], notices.append)
 
     metadata = checkpoint.metadata | {
         "general.file_type": int(FILE_TYPES[type]),

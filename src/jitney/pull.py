@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jitney.model.errors import JitneyError
+from jitney.model.files.draft_heads import holds_draft_head
 from jitney.model.files.hf_folder import ADAPTER, CONFIG, INDEX, WEIGHTS, weight_files
 from jitney.model.files.hub_cache import HubName
 from jitney.model.files.locate import MORE_TEMPLATES, TOKENIZERS, beside_the_weights, locate_cached
@@ -85,7 +86,7 @@ def _download_model(hub: HubName, offered: list[str], download: Callable[[list[s
     if hub.file or not has_weights:
         shards = shard_names(_choose_gguf(hub, offered))
         return download(shards) / shards[0]
-    if not set(TOKENIZERS) & set(offered):
+    if not (set(TOKENIZERS) & set(offered) or holds_draft_head(download([CONFIG]))):  # a head uses its target's
         raise JitneyError(f"{hub.repository} has no {' or '.join(TOKENIZERS)}")
     others = [name for name in offered if name in ADAPTER or name.startswith(f"{MORE_TEMPLATES}/")]
     small = [CONFIG, *beside_the_weights(offered), *others]
@@ -104,7 +105,7 @@ def _choose_gguf(hub: HubName, offered: list[str]) -> str:
     if not models:
         wanted = hub.file or (
             f"{WEIGHTS} and no GGUF file. Pickled weights are never read, since they can run code: "
-            "transformers' save_pretrained turns them into a folder that Jitney loads"
+            "save them as safetensors, as transformers' save_pretrained does, and give Jitney that folder"
         )
         raise JitneyError(f"{replace(hub, file=None)} has no {wanted}.")
     fault = f"has no {hub.file}" if hub.file else "has several GGUF files"

@@ -34,6 +34,7 @@ REPOSITORIES = {
     "owner/several": ["a.gguf", *SPLIT],
     "owner/pickled": [*SMALL, "pytorch_model.bin"],
     "owner/mute": ["config.json", "model.safetensors"],
+    "owner/head": ["config.json", "model.safetensors", "pytorch_model.bin"],
 }
 
 
@@ -51,7 +52,8 @@ def cache(tmp_path, monkeypatch):
     def hf_hub_download(repository, name, revision):
         path = tmp_path / f"models--{repository.replace('/', '--')}" / "snapshots" / revision / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"weight_map": dict(enumerate(SHARDS))}))
+        own = {"draft_vocab_size": 8} if repository == "owner/head" else {}
+        path.write_text(json.dumps({"weight_map": dict(enumerate(SHARDS))} | own))
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
@@ -68,6 +70,7 @@ def cache(tmp_path, monkeypatch):
         ("owner/sharded", [*SMALL, *SHARDS, "model.safetensors.index.json"]),
         ("owner/one", ["m[1].gguf"]),
         ("owner/lora", ADAPTER),
+        ("owner/head", ["config.json", "model.safetensors"]),
         ("owner/old", [*OLD, "model.safetensors"]),
         ("owner/several/a.gguf", ["a.gguf"]),
         (f"owner/several/{SPLIT[0]}", SPLIT),
@@ -93,7 +96,6 @@ def test_the_hub_client_finds_the_same_file_in_the_cache():
         ("owner/several", f"several GGUF files. Choose one:\n.*several/a.gguf\n.*several/{SPLIT[0]}$"),
         ("owner/several/b.gguf", "has no b.gguf. Choose one"),
         ("owner/pickled", "Pickled weights are never read"),
-        ("owner/mute", "has no tokenizer.json"),
         ("owner/absent", "no repository owner/absent"),
         ("smollm9", "aliases are qwen2.5-0.5b, .*smollm2-1.7b"),
         ("owner/one@step9", "owner/one has no branch, tag or commit step9"),
@@ -106,6 +108,12 @@ def test_what_cannot_be_pulled_downloads_nothing(cache, name, message):
     with pytest.raises(JitneyError, match=message):
         pull(name)
     assert not list(cache.iterdir())
+
+
+def test_the_weights_of_a_model_without_a_tokenizer_are_not_pulled(cache):
+    with pytest.raises(JitneyError, match=r"has no tokenizer\.json"):
+        pull("owner/mute")
+    assert [file.name for file in cache.glob("*/snapshots/*/*")] == ["config.json"]
 
 
 def test_without_a_network_only_a_pulled_model_is_there(monkeypatch, caplog):

@@ -11,6 +11,8 @@ from scipy.special import log_softmax
 
 import jitney
 from jitney import JitneyError, Session
+from jitney.convert import convert
+from jitney.model.files.gguf_file import open_gguf
 from jitney.model.heads.eagle3 import read_eagle3
 from jitney.model.heads.mtp import read_mtp
 from jitney.spec import Draft, Drafter
@@ -64,8 +66,9 @@ def check_drafts(model, head, reference):
     [
         ("authors", {}),
         ("gguf", {}),
+        exhaustive("gguf", {"norm_before_fc": True}),
         exhaustive("speculators", {"norm_before_residual": True, "norm_before_fc": True, "own_embedding": True}),
-        exhaustive("speculators", {"fc_norm": True, "norm_output": True}),
+        exhaustive("speculators", {"fc_norm": True, "norm_output": True, "window": 5}),
     ],
 )
 def test_eagle3_drafts_as_numpy_does(tmp_path, layout, options):
@@ -129,10 +132,11 @@ def test_a_drafter_of_ones_own_reads_any_tap():
     [
         ({"target_hidden_size": 128}, "a model whose width is 128, but this one's is 64"),
         ({"vocab_size": 1000}, "a model whose vocabulary is 1,000, but this one's is 384"),
-        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}}, "whole numbers from 0 to 1"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}}, "whole numbers from 0 to 2"),
         ({"eagle_config": {}}, "this model has only 2"),
         ({"draft_vocab_size": 7}, "has 100 ids"),
         ({"fc_norm": True}, "lacks the tensor fc_norm_0"),
+        ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm is False, which is not supported"),
         ({"num_hidden_layers": 2}, "with 2 layers"),
         ({"speculators_model_type": "dflash"}, "'dflash', which is not supported"),
         ({"ids": heads.IDS + 300}, "d2t must give distinct ids"),
@@ -143,7 +147,57 @@ def test_a_head_for_another_target_is_refused(tmp_path, settings, message):
         session_of(draft=heads.write_eagle(tmp_path, "authors", heads.eagle_weights(), **settings))
 
 
+@pytest.mark.parametrize(
+    ("settings", "entered"),
+    [
+        ({}, [2, 12, 21]),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": []}}, [2, 12, 21]),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 11, 21]}}, [2, 12, 22]),  # SpecForge's, for gpt-oss
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 12, 21]}}, [2, 12, 21]),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 11, 21]}, [1, 11, 21]),
+        ({"target_layer_ids": [3, 9, 15]}, [4, 10, 16]),
+    ],
+)
+def test_each_way_to_list_the_layers(tmp_path, settings, entered):
+    path = heads.write_eagle(tmp_path, "authors", heads.eagle_weights(), **{"eagle_config": None} | settings)
+    target = replace(tiny().config, layer_specs=tiny().config.layer_specs[:1] * 24)
+    assert read_eagle3(path, target).design.taps == tuple(f"blocks.{layer}.hook_resid_pre" for layer in entered)
+
+
+def test_a_head_may_have_its_targets_model_type_and_a_wrappers_names(tmp_path):
+    weights = heads.eagle_weights()
+    plain = read_eagle3(heads.write_eagle(tmp_path / "plain", "authors", weights), tiny().config)
+    wrapped = {"model." * ("lm_head" not in name) + name: array for name, array in weights.items()}
+    other = read_eagle3(heads.write_eagle(tmp_path / "other", "authors", wrapped, model_type="qwen3"), tiny().config)
+    assert other.design == plain.design
+    assert plain.design.taps[1:] == ("blocks.1.hook_resid_pre", "blocks.1.hook_resid_post")
+    jax.tree.map(np.testing.assert_array_equal, other.weights, plain.weights)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+def test_the_next_token_head_is_converted_and_saved_as_llama_cpp_has_it(tmp_path, caplog, name):
+    folder, file = heads.write_mtp(tmp_path / "hf", "folder", name), heads.write_mtp(tmp_path, "gguf", name)
+    converted = convert(folder, tmp_path / "converted.gguf", "f32")
+    jitney.load(file).save(tmp_path / "saved.gguf")
+    theirs = {key: tensor for key, tensor in open_gguf(file).tensors.items() if key.startswith("blk.4.")}
+    for path in (converted.path, tmp_path / "saved.gguf"):
+        ours = open_gguf(path)
+        assert (ours.metadata[f"{name}.block_count"], ours.metadata[f"{name}.nextn_predict_layers"]) == (5, 1)
+        assert {key for key in ours.tensors if key.startswith("blk.4.")} == theirs.keys()
+        for key, tensor in theirs.items():
+            np.testing.assert_array_equal(ours.tensors[key].dense(), tensor.dense(), key, strict=True)
+    assert not converted.notices and not caplog.text
+    jitney.load(file).save(tmp_path / "saved")
+    assert "does not get the next-token head" in caplog.text
+
+
 def test_a_missing_or_misplaced_head_is_named(tmp_path):
+    with pytest.raises(JitneyError, match="there is no file or folder /"):
+        session_of(draft=tmp_path / "absent")
+    pickled = heads.write_eagle(tmp_path / "pickled", "authors", heads.eagle_weights())
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    with pytest.raises(JitneyError, match="has weights only as pickles"):
+        session_of(draft=pickled)
     with pytest.raises(JitneyError, match="this model is llama"):
         session_of(draft="mtp")
     for form in ("hf", "model.gguf"):
@@ -152,6 +206,7 @@ def test_a_missing_or_misplaced_head_is_named(tmp_path):
     for layout in ("authors", "gguf"):
         with pytest.raises(JitneyError, match="holds a draft head, not a model"):
             jitney.load(heads.write_eagle(tmp_path, layout, heads.eagle_weights()))
+    assert "holds a draft head, not a model" in run("inspect", tmp_path).err
 
 
 @pytest.mark.exhaustive

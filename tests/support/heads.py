@@ -7,10 +7,10 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from support.data import TINY
+from support.data import TINY, tiny_folder
 
 WIDTH, HEADS, KV_HEADS, SIZE, INNER, OUTPUTS, VOCABULARY = 64, 4, 2, 16, 96, 100, 384
-LAYERS = [1, 0, 1]  # of the tiny llama's two
+LAYERS = [0, 1, 2]  # before, between and after the tiny llama's two
 LAYER = {
     **{"model_type": "llama", "hidden_size": WIDTH, "intermediate_size": INNER, "num_hidden_layers": 1},
     **{"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "vocab_size": VOCABULARY},
@@ -22,6 +22,7 @@ _GGUF_NAMES = {
     **{"midlayer.post_attention_layernorm": "blk.0.ffn_norm", "norm": "output_norm", "lm_head": "output"},
     **{f"midlayer.self_attn.{p[0]}_proj": f"blk.0.attn_{p}" for p in ("q", "k", "v", "output")},
     **{f"midlayer.mlp.{p}_proj": f"blk.0.ffn_{p}" for p in ("gate", "up", "down")},
+    "input_norm": "enc.output_norm",
 }
 
 
@@ -42,14 +43,15 @@ def eagle_weights(norm_before_fc=False, fc_norm=False, own_embedding=False, **_)
     return random_weights(shapes | ({"embed_tokens": (VOCABULARY, WIDTH)} if own_embedding else {}))
 
 
-def write_eagle(folder, layout, weights, ids=IDS, **settings):
+def write_eagle(folder, layout, weights, ids=IDS, window=0, **settings):
     """`layout` is "authors", "speculators" or "gguf"."""
     folder.mkdir(exist_ok=True)
     if layout == "gguf":
         return _write_eagle_gguf(folder / "head.gguf", weights, settings)
     config = {"draft_vocab_size": len(ids), "eagle_config": {"eagle_aux_hidden_state_layer_ids": LAYERS}} | LAYER
     if layout == "speculators":
-        config = {"speculators_model_type": "eagle3", "transformer_layer_config": LAYER, "draft_vocab_size": len(ids)}
+        layer = LAYER | ({"sliding_window": window, "layer_types": ["sliding_attention"]} if window else {})
+        config = {"speculators_model_type": "eagle3", "transformer_layer_config": layer, "draft_vocab_size": len(ids)}
         config |= {"eagle_aux_hidden_state_layer_ids": LAYERS}
         weights = {name.replace("midlayer.", "layers.0."): array for name, array in weights.items()}
     maps = {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(VOCABULARY), ids)}
@@ -83,30 +85,30 @@ def _written(writer, tensors, path):
     return path
 
 
-def mtp_weights():
+def mtp_weights(model_name="qwen35"):
     """Its layer is the tiny Qwen3.5's last, so that llama.cpp's converter has shown its form in GGUF."""
-    model = load_file(TINY / "qwen35" / "hf" / "model.safetensors")
+    model = load_file(tiny_folder(model_name) / "hf" / "model.safetensors")
     own = {"fc": (WIDTH, 2 * WIDTH)} | dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), (WIDTH,))
     layer = {"layers.0." + name.partition("layers.3.")[2]: x for name, x in model.items() if "layers.3." in name}
     return random_weights(own, centre=0) | layer
 
 
-def write_mtp(folder, layout):
-    """The tiny Qwen3.5 with a head, as a "folder" or as "gguf"."""
-    head = mtp_weights()
+def write_mtp(folder, layout, model_name="qwen35"):
+    """A tiny Qwen3.5 with a head, as a "folder" or as "gguf"."""
+    head, tiny = mtp_weights(model_name), tiny_folder(model_name)
     if layout == "folder":
-        shutil.copytree(TINY / "qwen35" / "hf", folder, dirs_exist_ok=True)
+        shutil.copytree(tiny / "hf", folder, dirs_exist_ok=True)
         model = load_file(folder / "model.safetensors")
         save_file(model | {f"mtp.{name}": array for name, array in head.items()}, folder / "model.safetensors")
         return folder
-    reader, writer = gguf.GGUFReader(TINY / "qwen35" / "model.gguf"), gguf.GGUFWriter(folder / "model.gguf", "qwen35")
+    reader, writer = gguf.GGUFReader(tiny / "model.gguf"), gguf.GGUFWriter(folder / "model.gguf", model_name)
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             value = field.contents()
             value = value + 1 if key.endswith("block_count") else value
             value = [*value, False] if key.endswith("recurrent_layers") else value
             writer.add_key_value(key, value, field.types[0], field.types[-1])
-    writer.add_uint32("qwen35.nextn_predict_layers", 1)
+    writer.add_uint32(f"{model_name}.nextn_predict_layers", 1)
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
     tensors |= {name.replace("blk.3.", "blk.4."): array for name, array in tensors.items()}
     norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
@@ -118,7 +120,7 @@ def _norm(x, scale, epsilon):
     return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon) * scale
 
 
-def _attend(q, k, v, base, rotated):
+def _attend(q, k, v, base, rotated, window=0):
     """`[T, heads, size]` each."""
 
     def rotate(x):
@@ -130,6 +132,7 @@ def _attend(q, k, v, base, rotated):
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (rotate(k), v))
     scores = np.einsum("thc,shc->hts", rotate(q), k) / np.sqrt(q.shape[-1])
     masses = np.tril(np.exp(scores - scores.max(-1, keepdims=True)))
+    masses = np.triu(masses, 1 - window) if window else masses
     return np.einsum("hts,shc->thc", masses / masses.sum(-1, keepdims=True), v).reshape(len(q), -1)
 
 
@@ -148,7 +151,7 @@ def _target(name):
     return embedding, model.get("lm_head", embedding)
 
 
-def eagle_reference(weights, norm_before_residual=False, norm_output=False, **_):
+def eagle_reference(weights, norm_before_residual=False, norm_output=False, window=0, **_):
     """Functions from the taps to features, and from features and the tokens after them to logits and new features."""
     w = _wide(weights)
     embedding = w.get("embed_tokens", _target("llama")[0])
@@ -163,9 +166,8 @@ def eagle_reference(weights, norm_before_residual=False, norm_output=False, **_)
         normed = norm(features, "midlayer.hidden_norm")
         x = np.concatenate([norm(embedding[tokens], "midlayer.input_layernorm"), normed], -1)
         q, k, v = ((x @ w[f"midlayer.self_attn.{p}_proj"].T).reshape(len(x), -1, SIZE) for p in "qkv")
-        h = (normed if norm_before_residual else features) + _attend(q, k, v, 500, SIZE) @ w[
-            "midlayer.self_attn.o_proj"
-        ].T
+        z = _attend(q, k, v, 500, SIZE, window)
+        h = (normed if norm_before_residual else features) + z @ w["midlayer.self_attn.o_proj"].T
         y = h + _mlp(norm(h, "midlayer.post_attention_layernorm"), w, "midlayer")
         logits = np.full((len(x), VOCABULARY), -np.inf)
         logits[:, IDS] = norm(y, "norm") @ w["lm_head"].T

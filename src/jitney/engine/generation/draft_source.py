@@ -1,7 +1,6 @@
 """Turns what a user gives as `draft` into the drafter of each burst."""
 
 import os
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,9 @@ import numpy as np
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.runner import Runner
 from jitney.model.errors import JitneyError
+from jitney.model.files.draft_heads import holds_draft_head
 from jitney.model.files.locate import locate
-from jitney.model.heads.eagle3 import holds_eagle3, read_eagle3
+from jitney.model.heads.eagle3 import read_eagle3
 from jitney.model.heads.head import LoadedHead
 from jitney.model.heads.mtp import read_mtp
 from jitney.model.model import Model
@@ -74,7 +74,7 @@ class DraftSource:
 
 def names_a_model(draft: str) -> bool:
     """Whether a name on the command line is for `jitney.load`, rather than for `Session`."""
-    return draft not in NAMES and not holds_eagle3(locate(draft))
+    return draft not in NAMES and not holds_draft_head(locate(draft))
 
 
 def _drafter_of(engine: Engine, draft: GivenDraft) -> Drafter:
@@ -86,17 +86,26 @@ def _drafter_of(engine: Engine, draft: GivenDraft) -> Drafter:
         for notice in head.notices:
             engine.notify(f"the draft: {notice}")
         return HeadDrafter(head.design, head.weights, head.ids)  # type: ignore[arg-type]
-    given = repr(os.fspath(draft)) if isinstance(draft, str | os.PathLike) else f"a {type(draft).__name__}"
-    raise JitneyError(
-        f"draft is {given}; it must be {', '.join(map(repr, NAMES))}, the path of an EAGLE-3 head, "
-        "a model from jitney.load, or your own Drafter"
-    )
+    raise _refusal(draft)
 
 
 def _head_of(model: Model, draft: GivenDraft) -> LoadedHead | None:
     if isinstance(draft, str) and draft == "mtp":
         return read_mtp(model.path, model.config)
-    path = None
-    with suppress(JitneyError):  # the caller says what a draft may be
-        path = locate(draft) if isinstance(draft, str | os.PathLike) else None  # type: ignore[arg-type]
-    return read_eagle3(path, model.config) if path and holds_eagle3(path) else None
+    if not isinstance(draft, str | os.PathLike):
+        return None
+    try:
+        path = locate(os.fspath(draft))
+    except JitneyError as error:
+        if "/" in os.fspath(draft):  # The error says which file is missing, or how to pull it.
+            raise
+        raise _refusal(draft) from error
+    return read_eagle3(path, model.config) if holds_draft_head(path) else None
+
+
+def _refusal(draft: GivenDraft) -> JitneyError:
+    given = repr(os.fspath(draft)) if isinstance(draft, str | os.PathLike) else f"a {type(draft).__name__}"
+    return JitneyError(
+        f"draft is {given}; it must be {', '.join(map(repr, NAMES))}, the path of an EAGLE-3 head, "
+        "a model from jitney.load, or your own Drafter"
+    )
