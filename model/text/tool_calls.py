@@ -68,9 +68,8 @@ def _addressed_json(text: str, _: Tools) -> Iterator[tuple[Any, Any]]:
 def _xml(text: str, tools: Tools) -> Iterator[tuple[Any, Any]]:
     """`<function=f><parameter=x>1</parameter></function>`. Only the tool's schema tells the text 1 from the number."""
     name, body = _matched(r"<function=([^>\n]+)>(.*)</function>", text).groups()
-    schemas = (function.get("parameters", {}) for function in map(function_of, tools) if function.get("name") == name)
-    schema: Mapping[str, Any] = next(schemas, {})
-    properties = schema.get("properties", {})
+    schemas = (function.get("parameters") for function in map(function_of, tools) if function.get("name") == name)
+    properties = (next(schemas, None) or {}).get("properties") or {}  # Arrow gives null for what a tool leaves out.
     pairs = re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", body, re.DOTALL)
     yield name, {key: _typed(value, properties.get(key)) for key, value in pairs}
 
@@ -80,8 +79,8 @@ def takes_text(schema: Any) -> bool:
     if not isinstance(schema, Mapping):
         return False
     kinds = schema.get("type") if isinstance(schema.get("type"), list) else [schema.get("type")]
-    named = any(isinstance(value, str) for value in schema.get("enum", ()))
-    return "string" in kinds or named or any(map(takes_text, schema.get("anyOf", ())))  # type: ignore[operator]
+    named = any(isinstance(value, str) for value in schema.get("enum") or ())
+    return "string" in kinds or named or any(map(takes_text, schema.get("anyOf") or ()))  # type: ignore[operator]
 
 
 def _typed(text: str, schema: Any) -> Any:
