@@ -51,11 +51,11 @@ def read_adapter(path: Path, base: Base, tensors: Mapping[str, Tensor]) -> tuple
     if not any(pieces.values()):
         raise JitneyError(f"{path} changes nothing in the text model")
     unused += [name for name in updates if not pieces[name]]
-    notice = f"the adapter also changes {len(unused)} modules that text does not pass through, such as {unused[:1]}"
-    return stacked(base, {name: (updates[name], pieces[name]) for name in updates}), (
-        *notices,
-        *[notice] * bool(unused),
-    )
+    if unused:
+        notices.append(
+            f"the adapter also changes {len(unused)} modules that text does not pass through, such as {unused[0]}"
+        )
+    return stacked(base, {name: (updates[name], pieces[name]) for name in updates}), tuple(notices)
 
 
 def _gap(copy: Tensor, original: Tensor) -> float:

@@ -32,8 +32,7 @@ def translate(model: Translation) -> None:
     if not hf.flag("scale_attn_weights", True):
         model.metadata[OWN + "attention_scale"] = 1.0
     translate_activation(model, "activation_function", "gelu_new")
-    # Hugging Face stores these as [in, out].
-    # Conv1D has a row for each input, unless it is quantized.
+    # transformers' Conv1D has a row for each input, unless it is quantized.
     model.change(r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", lambda w: w if w.quantized else transposed(w))
 
 

@@ -36,9 +36,6 @@ class TooManyTokens(JitneyError):
         super().__init__(f"the text has {count} tokens, and there is room for {most:,}")
         self.count, self.most = count, most
 
-    def __reduce__(self) -> tuple[type, tuple[str, int]]:
-        return type(self), (self.count, self.most)
-
 
 class _Window(NamedTuple):
     start: int

@@ -1,4 +1,4 @@
-"""The in-memory layouts of a weight matrix, shared by both back ends.
+"""The layouts of a weight matrix as it is loaded, which is how a CPU reads it. `slabs` has those of other devices.
 
 A matrix `[N, K]` is cut into panels of 16 output rows (the last padded with zeros). Within a panel the row is the
 fastest axis, so a vector lane holds one output and each output has one summation order. Per panel:

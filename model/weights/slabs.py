@@ -54,10 +54,6 @@ class Coding:
         return (4, 2) if self.bits == 6 else (self.bits,)
 
     @property
-    def code_words(self) -> int:
-        return BLOCK_COLUMNS * self.bits // 32
-
-    @property
     def scale_words(self) -> int:
         return self.terms * BLOCK_COLUMNS // self.span
 

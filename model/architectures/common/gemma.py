@@ -36,8 +36,12 @@ def config(file: Hyperparameters, layers: Sequence[LayerSpec], **fields: Any) ->
 
 
 def attention_scale(file: Hyperparameters, depth_of_27b: int) -> float:
-    """GGUF does not store it. The 27B model, known by its depth, is the one exception to the rule."""
-    return (file.width / file.heads if file.layers == depth_of_27b else file.head_size()) ** -0.5
+    return _usual_scalar(file.layers == depth_of_27b, file.width, file.heads, file.head_size()) ** -0.5
+
+
+def _usual_scalar(is_27b: bool, width: int, heads: int, head_size: int) -> float:
+    """GGUF does not store query_pre_attn_scalar. The 27B model, known by its depth, is the exception to the rule."""
+    return width / heads if is_27b else head_size
 
 
 def translate(model: Translation) -> None:
@@ -49,13 +53,9 @@ def translate(model: Translation) -> None:
 
 
 def translate_attention_scale(model: Translation, depth_of_27b: int) -> None:
-    layers, width, heads, size = (
-        model.metadata[key]
-        for key in ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
-    )
-    if (scalar := model.settings.number("query_pre_attn_scalar")) != (
-        width / heads if layers == depth_of_27b else size
-    ):
+    layers, width, heads = (model.metadata[key] for key in ("block_count", "embedding_length", "attention.head_count"))
+    scalar = model.settings.number("query_pre_attn_scalar")
+    if scalar != _usual_scalar(layers == depth_of_27b, width, heads, model.head_size):
         model.metadata[OWN + "attention_scale"] = scalar**-0.5
 
 

@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = """
     module_name_preceding_first_block modules_in_block_to_quantize mse nsamples pad_token_id provider scale_dtype seqlen
     static_groups sym to_quant_block_names tokenizer true_sequential use_cuda_fp16 use_exllama
 """
-_AWQ_WITHOUT_EFFECT = ("do_fuse", "exllama_config", "fuse_max_seq_len", "modules_to_fuse", "meta")
+_AWQ_WITHOUT_EFFECT = ("do_fuse", "fuse_max_seq_len", "modules_to_fuse")
 
 
 class Grouped(NamedTuple):
