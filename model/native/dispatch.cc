@@ -105,6 +105,14 @@ const InstructionSet* available(int64_t index) {
 
 const Kernels* kernels_for(int64_t isa) { return available(isa) ? available(isa)->kernels : nullptr; }
 
+Tuning own_tuning() {
+#if defined(JITNEY_X86)
+  // Zen 3 decodes a sixth faster with a short reach, and streams rows from its L3 cache sooner than it unpacks again.
+  if (__builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f")) return {1024, 2 << 20};
+#endif
+  return {};
+}
+
 }  // namespace jitney
 
 // For tests that run the kernels without XLA.

@@ -26,6 +26,12 @@ struct Epilogue {
   float* out;
 };
 
+// What suits the processor's caches. No result depends on it.
+struct Tuning {
+  int64_t prefetch_bytes = 4096;   // how far ahead weights are fetched
+  int64_t tile_bytes = 512 << 10;  // of a tile's prepared rows, which are read once for every pair of panels
+};
+
 // Up to kTileRows prepared rows against kTilePanels panels.
 struct Tile {
   const Matrix* weight;
@@ -35,6 +41,7 @@ struct Tile {
   int rows;
   const int64_t* targets;  // each row's place in the output
   const Epilogue* epilogue;
+  Tuning tuning = {};
 };
 
 // A way to multiply by one layout. `prepare` writes a row's activations in the form that `multiply` reads, which may
@@ -93,5 +100,6 @@ struct Kernels {
 
 // The kernels for an instruction set, numbered among those that this processor has, or null.
 const Kernels* kernels_for(int64_t isa);
+Tuning own_tuning();
 
 }  // namespace jitney

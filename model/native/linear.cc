@@ -6,9 +6,6 @@
 namespace jitney {
 namespace {
 
-// A tile's prepared rows are read once for every pair of panels, so they should stay in a core's L2 cache.
-constexpr int64_t kTileBytes = 512 << 10;
-
 struct Experts {
   Matrix first;
   int64_t count;
@@ -96,7 +93,8 @@ void linear(Call& call) {
   for_targets([&](int64_t target, int64_t expert) { targets[starts[expert + 1]++] = target; });
   if (count < live.size * chosen) call.for_tokens(live, out, [](int64_t) {});
 
-  const int64_t most = std::clamp<int64_t>(kTileBytes / row_bytes, 48, kTileRows);
+  const Tuning tuning = own_tuning();
+  const int64_t most = std::clamp<int64_t>(tuning.tile_bytes / row_bytes, 48, kTileRows);
   std::vector<Group> groups;
   for (int64_t expert = 0; expert < experts.count; ++expert) {
     for (int64_t begin = starts[expert], end = starts[expert + 1]; begin < end; begin += groups.back().rows) {
@@ -117,7 +115,7 @@ void linear(Call& call) {
   parallel_for(threads_for(call.threads(), count * n * k / 8), groups.size() * columns, [&](int64_t item) {
     const Group& group = groups[item / columns];
     matmul.multiply({&group.weight, group.bias, item % columns * kTilePanels, prepared + group.begin * row_bytes,
-                     group.rows, &targets[group.begin], &epilogue});
+                     group.rows, &targets[group.begin], &epilogue, tuning});
   });
 }
 

@@ -89,6 +89,7 @@ void multiply_unpacked(const Tile& tile) {
 template <int kLayout>
 void multiply_floats(const Tile& tile) {
   constexpr int kFewRows = kRegisters == 32 ? 8 : 5, kColumnBytes = kPanel * (kLayout == kF32 ? 4 : kLayout == kFP8 ? 1 : 2);
+  constexpr int64_t kPrefetchBytes = Tuning{}.prefetch_bytes;  // which suits floats on Zen 3 as well
   if (tile.rows > kFewRows) return multiply_unpacked<kLayout>(tile);
   const Matrix& m = *tile.weight;
   TileSums t(tile);

@@ -39,7 +39,7 @@ void multiply_matrices(const Tile& tile) {
   TileSums t(tile, 2);
   const Rounded* x = static_cast<const Rounded*>(tile.prepared);
   for (int64_t block = 0; block < m.k / kBlock; ++block, x += rows) {
-    prefetch_blocks<kLayout>(m, t.strips[0], block);
+    prefetch_blocks<kLayout, kStrips>(m, t.strips[0], block, tile.tuning.prefetch_bytes, 0);
     t.fetch_outputs(tile, 5);
     for (int first = 0; first < kStrips; first += kHeld) {
       Held held[kHeld];

@@ -42,11 +42,11 @@ INLINE void add_block(const Block<kLayout>* held, const Rounded* x, Floats (*sum
 
 // A single row keeps its sums in registers, and takes the weights as they arrive.
 template <int kLayout>
-INLINE void add_row(const Matrix& m, const Rounded* x, TileSums& t) {
+INLINE void add_row(const Tile& tile, const Matrix& m, const Rounded* x, TileSums& t) {
   Floats sums[kStrips] = {};
   for (int64_t block = 0; block < m.k / kBlock; ++block) {
-    prefetch_blocks<kLayout>(m, t.strips[0], block);
     UNROLL for (int s = 0; s < kStrips; ++s) {
+      prefetch_blocks<kLayout, 1>(m, t.strips[0], block, tile.tuning.prefetch_bytes, s);
       Block<kLayout> held;
       held.read(t.strips[s], block, kSignedDot);
       add_block<kLayout, 1, 1>(&held, x + block, &sums, s);
@@ -60,9 +60,9 @@ template <int kLayout, int kRows, int kHeld>
 INLINE void add_rows(const Tile& tile, const Matrix& m, const Rounded* x, TileSums& t) {
   const int rows = tile.rows;
   for (int64_t block = 0; block < m.k / kBlock; ++block, x += rows) {
-    prefetch_blocks<kLayout>(m, t.strips[0], block);
     t.fetch_outputs(tile, 5);
     _Pragma("GCC unroll 1") for (int first = 0; first < kStrips; first += kHeld) {
+      prefetch_blocks<kLayout, kHeld>(m, t.strips[0], block, tile.tuning.prefetch_bytes, first);
       Block<kLayout> held[kHeld];
       UNROLL for (int s = 0; s < kHeld; ++s) held[s].read(t.strips[first + s], block, kSignedDot);
       for (int row = 0; row < rows; row += kRows) {
@@ -81,7 +81,7 @@ void multiply_rounded(const Tile& tile) {
   const Rounded* x = static_cast<const Rounded*>(tile.prepared);
   TileSums t(tile, kLanes == 8 ? 4 : 1);
   t.fetch_outputs(tile, 1);
-  if (kLanes == 8 && tile.rows == 1) add_row<kLayout>(m, x, t);
+  if (kLanes == 8 && tile.rows == 1) add_row<kLayout>(tile, m, x, t);
   else if (kLanes == 8 && (tile.rows > 10 || tile.rows % 4 == 0)) add_rows<kLayout, 4, 2>(tile, m, x, t);
   else add_rows<kLayout, 1, kRegisters / 16>(tile, m, x, t);
   t.finish(tile);

@@ -113,16 +113,22 @@ struct Block {
   }
 };
 
-// Fetches a tile's weights some way past `block`.
-template <int kLayout>
-INLINE void prefetch_blocks(const Matrix& m, const Strip& first, int64_t block) {
+// Fetches weights `reach` bytes past `block`: the share of kCount strips, from strip `first`. Asking for a whole tile's
+// at once would stall the processor.
+template <int kLayout, int kCount>
+INLINE void prefetch_blocks(const Matrix& m, const Strip& start, int64_t block, uint64_t reach, int first) {
   constexpr Layout layout = kLayouts[kLayout];
-  constexpr int64_t kBlockBytes = layout.bits() * kLine;
-  const int64_t ahead = block + kPrefetchBytes / kBlockBytes, values = ahead * kBlock * kPanel;
-  prefetch_panels(first.codes, m.codes_stride, ahead * kBlockBytes, kBlockBytes);
-  prefetch_panels(first.scales, m.scales_stride, values * layout.scale_bytes() / layout.span + kLine, kLine);
-  if (layout.span > kBlock)
-    prefetch_panels(first.subscales, m.subscales_stride, values * layout.terms() / layout.group, kLine);
+  constexpr int64_t kBlockBytes = layout.bits() * kLine, kParts = kPanel / kLanes, kShare = kBlockBytes / kParts;
+  const int64_t ahead = block + reach / kBlockBytes, values = ahead * kBlock * kPanel;
+  UNROLL for (int s = 0; s < kCount; ++s) {
+    const int panel = (first + s) / kParts, part = (first + s) % kParts;
+    const int64_t codes = in_panel(panel, m.codes_stride, ahead * kBlockBytes) + part * kShare;
+    UNROLL for (int64_t line = 0; line < kShare; line += kLine) prefetch(start.codes, codes + line);
+    if (part) continue;
+    prefetch(start.scales, in_panel(panel, m.scales_stride, values * layout.scale_bytes() / layout.span + kLine));
+    if (layout.span > kBlock)
+      prefetch(start.subscales, in_panel(panel, m.subscales_stride, values * layout.terms() / layout.group));
+  }
 }
 
 }  // namespace jitney::JITNEY_ISA

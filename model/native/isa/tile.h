@@ -8,7 +8,6 @@ namespace jitney::JITNEY_ISA {
 
 constexpr int kStrips = kTilePanels * kPanel / kLanes;
 constexpr int64_t kLine = 64;
-constexpr int64_t kPrefetchBytes = 4096;
 
 struct TileSums {
   Floats sums[kTileRows][kStrips];
@@ -36,13 +35,26 @@ struct TileSums {
   }
 
   __attribute__((noinline)) void finish(const Tile& tile) const {
+    const int64_t columns = tile.weight->n - tile.panel * kPanel;
+    const Activation activation = tile.epilogue->activation;
+    // The usual tiles get copies without branches.
+    if (columns < kStrips * kLanes || activation > kSilu) write(tile, columns, activation);
+    else if (activation == kSilu) write(tile, kStrips * kLanes, kSilu);
+    else write(tile, kStrips * kLanes, kIdentity);
+  }
+
+ private:
+  INLINE void write(const Tile& tile, int64_t columns, Activation activation) const {
     const Epilogue e = *tile.epilogue;
+    const int64_t n = tile.weight->n, first = tile.panel * kPanel;
     const float* bias = tile.bias;
-    const int64_t n = tile.weight->n;
-    for (int row = 0; row < tile.rows; ++row) {
-      for (int64_t s = 0, column = tile.panel * kPanel; s < kStrips && column < n; ++s, column += kLanes) {
-        const int64_t at = tile.targets[row] * n + column, count = n - column;
-        Floats y = activated(bias ? sums[row][s] + load_some(bias + column, count) : sums[row][s], e.activation);
+    for (int row = 0, rows = tile.rows; row < rows; ++row) {
+      const int64_t start = tile.targets[row] * n + first;
+      for (int s = 0; s < kStrips && s * kLanes < columns; ++s) {
+        const int64_t at = start + s * kLanes, count = columns - s * kLanes;
+        Floats y = sums[row][s];
+        if (bias) y += load_some(bias + first + s * kLanes, count);
+        y = activated(y, activation);
         if (e.times) y *= load_some(e.times + at, count);
         if (e.plus) y += load_some(e.plus + at, count);
         store_some(e.out + at, y, count);
@@ -51,11 +63,15 @@ struct TileSums {
   }
 };
 
-// Fetches `bytes` at `offset` in each of a tile's panels. Past their end lie the panels of the thread's next tile.
+// Where `offset` in one of a tile's panels lies. Past their end lie the panels of the thread's next tile.
+INLINE int64_t in_panel(int panel, int64_t stride, int64_t offset) {
+  return (offset < stride ? panel : panel + kTilePanels - 1) * stride + offset;
+}
+
+// Fetches `bytes` at `offset` in each of a tile's panels.
 INLINE void prefetch_panels(const char* first, int64_t stride, int64_t offset, int64_t bytes) {
-  if (offset >= stride) offset += (kTilePanels - 1) * stride;
   UNROLL for (int panel = 0; panel < kTilePanels; ++panel)
-    for (int64_t line = 0; line < bytes; line += kLine) prefetch(first, panel * stride + offset + line);
+    for (int64_t line = 0; line < bytes; line += kLine) prefetch(first, in_panel(panel, stride, offset) + line);
 }
 
 }  // namespace jitney::JITNEY_ISA
