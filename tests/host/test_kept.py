@@ -1,4 +1,4 @@
-"""What a run keeps for the next: weights and traced programs."""
+"""What a run keeps for the next: weights and compiled programs."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import pytest
 
 import jitney
 from jitney.engine.device import programs
+from jitney.engine.device.placement import Placement
 from jitney.model import tree
 from jitney.model.kept import store
 from jitney.model.kept.plain import NotPlain, from_plain, to_plain
@@ -129,9 +130,11 @@ def test_programs_are_traced_once_and_give_the_same_bits(folder, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.delenv("JITNEY_CACHE_DIR")
-        expected = run()
+        run()
+        jax.clear_caches()
+        expected = run()  # from JAX's cache, whose programs cannot be serialized again
     assert run() == expected
-    monkeypatch.setattr(jax.export, "export", refuse)
+    monkeypatch.setattr(Placement, "lower", refuse)
     assert run() == expected
     with pytest.raises(AssertionError, match="to be kept"):
         run(precision="exact")

@@ -24,11 +24,7 @@ class Programs:
         entry = _entry(function, self._placement, static, tuple(options.items()), tree, shapes)
         if not entry:
             start = time.perf_counter()
-            placement = self._placement
-            entry.append(
-                kept_program(placement, function, static, arguments, **options)
-                or placement.lower(function, static, arguments, **options).compile(placement.compiler_options or None)
-            )
+            entry.append(kept_program(self._placement, function, static, arguments, **options))
             self.compile_s += time.perf_counter() - start
         return entry[0]
 
