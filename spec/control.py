@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jitney.spec.settings import MOST_DRAFT, SpecSettings
 
@@ -32,6 +32,7 @@ class Rules:
     first_rest: Int[Array, ""]
     longest_rest: Int[Array, ""]
     least_rates: Int[Array, ""]  # the sum of a full window
+    least_logprob: Float[Array, ""]  # that a drafter gives its drafts so far, if it is to go on
 
     @staticmethod
     def of(s: SpecSettings) -> "Rules":
@@ -46,6 +47,7 @@ class Rules:
             first_rest=whole(min(s.gate_reprobe, s.gate_reprobe_max)),
             longest_rest=whole(s.gate_reprobe_max),
             least_rates=whole(s.min_acceptance_rate, s.stats_window * RATE_UNIT),
+            least_logprob=np.float32(math.log(s.min_confidence) if s.min_confidence else -math.inf),  # type: ignore[arg-type]
         )
 
 

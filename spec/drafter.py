@@ -69,6 +69,7 @@ class Request:
     # The taps that the drafter names, at the position that predicted each row's last token.
     hidden: Mapping[str, Float[Array, "B ..."]] = field(default_factory=dict)
     target: Weights = field(default_factory=dict)  # its weights, as `ops` takes them
+    least_logprob: Float[Array, ""] | float = -np.inf  # the logarithm of the setting `min_confidence`
 
     def sample(
         self, logits: Float[Array, "B U"], tokens: Int[Array, "B S"], lengths: Int[Array, "B"], live: Bool[Array, "B"]

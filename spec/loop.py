@@ -139,9 +139,8 @@ def speculate(
         if watched:  # a text of one token has no hidden state yet
             room *= carry.state.lengths > 0
         depths, settings = jnp.minimum(carry.progress.depths, room), (rows.sampling, processors, noise)
-        request = Request(
-            rows.tokens, rows.lengths, depths, width, network.vocab_size, ops, *settings, room, {}, weights
-        )
+        request = Request(rows.tokens, rows.lengths, depths, width, network.vocab_size, ops, *settings, room)
+        request = replace(request, target=weights, least_logprob=carry.progress.rules.least_logprob)
         with jax.named_scope("draft"):
             draft, carry = propose(request, carry)
         proposed = draft.counts

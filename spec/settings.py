@@ -31,6 +31,7 @@ class SpecSettings:
     min_speedup: float = _setting(1.08, float, 1, 100)
     stats_window: int = _setting(100, int, 1, MOST_WINDOW)
     min_acceptance_rate: float = _setting(0.0, float, 0, 1)
+    min_confidence: float = _setting(0.0, float, 0, 1)
     copy_match: int = _setting(0, int, 0, LONGEST_MATCH)  # 0: only "suffix" copies, from a match of one token
     max_copy: int = _setting(10, int, 1, MOST_DRAFT)
     draft_vocab: int = _setting(0, int)  # 0 is all

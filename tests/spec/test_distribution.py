@@ -91,7 +91,7 @@ def drafter_of(name):
     return prefilled(draft.network(), draft.weights), ModelDrafter(draft.network(), weights, ids)
 
 
-def sample(drafter, verifier, processors=()):
+def sample(drafter, verifier, processors=(), **settings):
     model, tokens = target(), np.zeros((ROWS, CAPACITY), np.int32)
     tokens[:, : len(PROMPT)] = PROMPT
     whole, real = partial(np.full, ROWS, dtype=np.int32), partial(np.full, ROWS, dtype=np.float32)
@@ -103,7 +103,8 @@ def sample(drafter, verifier, processors=()):
     if proposer.taps:
         head = getattr(proposer, "fallback", proposer)
         network, weights = WatchedNetwork.of(network, head), weights | {DRAFTER: head}
-    inputs = prefilled(network, weights), draft_state, proposer, Progress.start(rows, SpecSettings(max_draft=2)), 3
+    progress = Progress.start(rows, SpecSettings(max_draft=2, **settings))
+    inputs = prefilled(network, weights), draft_state, proposer, progress, 3
     options = {"width": 2, "verify": verifier, "processors": processors}
     (progress, burst, _), *_ = speculate(network, OPS, weights, *inputs, **options)
     assert 0.1 < progress.control.accepted.sum() / progress.control.drafted.sum() < 0.9
@@ -122,6 +123,11 @@ def p_value(counts):
 @pytest.mark.parametrize("drafter", ["model", "lookup"])
 def test_three_tokens_follow_the_target(drafter, verifier):
     assert p_value(sample(drafter, verifier)) > 0.01
+
+
+def test_so_do_they_when_confidence_ends_some_chains():
+    counts = sample("model", "rejection", min_confidence=0.6)
+    assert p_value(counts) > 0.01 and (counts != sample("model", "rejection")).any()
 
 
 @pytest.mark.exhaustive

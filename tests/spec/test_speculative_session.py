@@ -50,6 +50,19 @@ def test_statistics(answer):
     assert session.generate(PROMPT, max_tokens=0).speculation == Speculation(0, 0, 0, 0, 0, 1.0, 1.0, False)
 
 
+def test_a_chain_ends_with_the_draft_that_takes_its_confidence_too_low():
+    least, plain = 0.02, Session(tiny()).generate(PROMPT, **LONG, logprobs=True)
+    turn = Session(tiny(), draft=tiny(), spec=f"{EAGER},min_confidence={least}").generate(PROMPT, **LONG)
+    # The model drafts for itself, so its confidence is that of the greedy tokens, and every draft is accepted.
+    at, depths = 0, []
+    while at < 90:
+        confidence = np.exp(np.cumsum(plain.token_logprobs[at : at + 4]))
+        depths.append(min(1 + (confidence >= least).sum(), 4, 89 - at))
+        at += depths[-1] + 1
+    assert turn.tokens == plain.tokens and len(set(depths[:-1])) > 1
+    assert (turn.speculation.rounds, turn.speculation.drafted) == (len(depths), sum(depths))
+
+
 def test_a_low_acceptance_rate_stops_speculation_and_says_so(answer):
     session = Session(tiny(), draft=scripted(answer, [(4, 1)]), spec=f"{EAGER},stats_window=2,min_acceptance_rate=0.3")
     turn = session.generate(PROMPT, **LONG)

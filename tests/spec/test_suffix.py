@@ -24,13 +24,14 @@ def searched(earlier, own, most):
             match += 1
         best = max(best, (match, start))
     following = [*text[best[1] :], GAP]
-    return following[: min(2 * best[0], best[0] + 2, most, following.index(GAP))]
+    return following[: min(best[0] and best[0] + 1, 3 + best[0] // 4, most, following.index(GAP))]
 
 
 def test_drafts_follow_the_latest_longest_match():
     random = np.random.default_rng(0)
     earlier, tokens, lengths = random.integers(-1, 4, 300), random.integers(0, 5, (50, 60)), random.integers(1, 61, 50)
-    earlier[100:160], lengths[0], room = tokens[0], 45, random.integers(5, 12, 50)
+    earlier[:240], lengths[:4], room = tokens[:4].ravel(), (45, 9, 17, 22), random.integers(5, 12, 50)
+    room[:4] = 11
 
     def propose(drafter):
         return drafter.propose(Request(tokens, lengths, 0 * room, 10, 5, XlaOps(), None, (), 0, room), None)[0]
