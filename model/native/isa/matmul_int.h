@@ -55,9 +55,11 @@ INLINE void add_row(const Tile& tile, const Matrix& m, const Rounded* x, TileSum
   UNROLL for (int s = 0; s < kStrips; ++s) t.sums[0][s] = sums[s];
 }
 
-// A block of kHeld strips is unpacked once, and the rows pass by it kRows at a time.
+// A block of kHeld strips is unpacked once, and the rows pass by it kRows at a time, and the last few singly.
 template <int kLayout, int kRows, int kHeld>
 INLINE void add_rows(const Tile& tile, const Matrix& m, const Rounded* x, TileSums& t) {
+  // A block that several rows use at once stays in the L1 cache, where whole bytes need no copy.
+  constexpr bool kInPlace = kRows > 1 && kLayouts[kLayout].low == 8;
   const int rows = tile.rows;
   for (int64_t block = 0; block < m.k / kBlock; ++block, x += rows) {
     t.fetch_outputs(tile, 5);
@@ -65,10 +67,23 @@ INLINE void add_rows(const Tile& tile, const Matrix& m, const Rounded* x, TileSu
       prefetch_blocks<kLayout, kHeld>(m, t.strips[0], block, tile.tuning.prefetch_bytes, first);
       Block<kLayout> held[kHeld];
       UNROLL for (int s = 0; s < kHeld; ++s) held[s].read(t.strips[first + s], block, kSignedDot);
-      for (int row = 0; row < rows; row += kRows) {
-        if (kRows > 1) asm("" : "+m"(held));  // or the compiler would try to keep it in registers
-        add_block<kLayout, kRows, kHeld>(held, x + row, t.sums + row, first);
-      }
+      auto add = [&](auto count, int row) __attribute__((always_inline)) {
+        // The empty statements keep the compiler from trying to hold the block in registers.
+        if constexpr (kInPlace) {
+          UNROLL for (int s = 0; s < kHeld; ++s) {
+            Strip strip = t.strips[first + s];
+            asm volatile("" : "+r"(strip.codes));
+            held[s].read(strip, block, kSignedDot);
+          }
+        } else if constexpr (kRows > 1) {
+          asm("" : "+m"(held));
+        }
+        add_block<kLayout, decltype(count)::value, kHeld>(held, x + row, t.sums + row, first);
+      };
+      int row = 0;
+      for (; row + kRows <= rows; row += kRows) add(Count<kRows>{}, row);
+      if constexpr (kRows > 1)
+        for (; row < rows; ++row) add(Count<1>{}, row);
     }
   }
 }
@@ -79,10 +94,10 @@ template <int kLayout>
 void multiply_rounded(const Tile& tile) {
   const Matrix m = *tile.weight;
   const Rounded* x = static_cast<const Rounded*>(tile.prepared);
-  TileSums t(tile, kLanes == 8 ? 4 : 1);
+  TileSums t(tile);
   t.fetch_outputs(tile, 1);
   if (kLanes == 8 && tile.rows == 1) add_row<kLayout>(tile, m, x, t);
-  else if (kLanes == 8 && (tile.rows > 10 || tile.rows % 4 == 0)) add_rows<kLayout, 4, 2>(tile, m, x, t);
+  else if (kLanes == 8 && (tile.rows >= 4 || kLayouts[kLayout].low == 8)) add_rows<kLayout, 4, 2>(tile, m, x, t);
   else add_rows<kLayout, 1, kRegisters / 16>(tile, m, x, t);
   t.finish(tile);
 }
