@@ -113,7 +113,8 @@ def exit_if_incomplete(summary: dict[str, Any]) -> None:
 
 
 def describe(status: "JobStatus") -> str:
-    parts = [f"{status.files_done:,} of {status.files:,} files"] * (status.files > 1) + [f"{status.rows:,} rows"]
+    parts = [f"{status.files_done:,} of {status.files:,} files"] * (status.files > 1)
+    parts.append(f"{status.rows:,} row{'s' * (status.rows != 1)}")
     if status.new_tokens and status.seconds:
         parts.append(f"{status.new_tokens / status.seconds:,.0f} tokens/s")
     if status.size and (new := status.size_done - status.size_resumed) > 0:
