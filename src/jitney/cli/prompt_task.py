@@ -18,6 +18,7 @@ from jitney.cli import output, turns
 from jitney.data.records import Record, as_list
 from jitney.engine.buckets import bucket
 from jitney.engine.generation.batch import Batch
+from jitney.engine.generation.draft_source import files_of
 from jitney.engine.generation.job import Job
 from jitney.engine.settings import CONSTRAINTS, Settings
 from jitney.jobs import identity
@@ -170,6 +171,8 @@ class PromptWorker:
     def _identity(self) -> Header:
         task = self._task
         settings = asdict(self._settings) | asdict(task.rules) | {"samples": task.samples, **task.drafting}
+        if drafts := files_of(task.drafting["draft"]):  # under rejection sampling, they decide a seed's text
+            settings["draft_files"] = list(map(receipts.file_digest, drafts))
         found = identity.of_worker("generate", self._session, self._batch_size, self._day)
         return found | {
             "settings": json.loads(json.dumps(settings | {"context": self._session.context})),

@@ -1,6 +1,7 @@
 """`generate --prompts` as a job."""
 
 import fcntl
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,6 +38,14 @@ def generate(source, out, *flags):
 
 def prompts(folder, count, name="p.jsonl"):
     return write_rows(folder / name, [{"prompt": f"Number {number} is"} for number in range(count)])
+
+
+def test_a_draft_that_has_changed_in_place_makes_another_job(tmp_path):
+    source, out, draft = prompts(tmp_path, 1), tmp_path / "out.jsonl", shutil.copyfile(MODEL, tmp_path / "draft.gguf")
+    flags = "--draft", draft, "--seed", 1, "-n", 0
+    assert [generate(source, out, *flags).json["resumed"] for _ in range(2)] == [0, 1]
+    draft.write_bytes(draft.read_bytes()[:-256] + bytes(256))
+    assert "draft_files" in generate(source, out, *flags).refusal
 
 
 def test_an_interrupted_job_resumes_with_its_own_seed_to_the_same_bytes(tmp_path, monkeypatch):

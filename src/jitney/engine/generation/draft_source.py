@@ -1,6 +1,7 @@
 """Turns what a user gives as `draft` into the drafter of each burst."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jitney.engine.device.runner import Runner
 from jitney.model.errors import JitneyError
 from jitney.model.files.draft_heads import holds_draft_head
 from jitney.model.files.locate import locate
+from jitney.model.files.shards import shard_names
 from jitney.model.heads.eagle3 import read_eagle3
 from jitney.model.heads.head import LoadedHead
 from jitney.model.heads.mtp import read_mtp
@@ -75,6 +77,16 @@ class DraftSource:
 def names_a_model(draft: str) -> bool:
     """Whether a name on the command line is for `jitney.load`, rather than for `Session`."""
     return draft not in NAMES and not holds_draft_head(locate(draft))
+
+
+def files_of(draft: str | None) -> list[Path]:
+    """The weights and configuration that a name on the command line stands for, besides the target's."""
+    if draft is None or draft in NAMES:
+        return []
+    path = locate(draft)
+    if path.is_dir():
+        return sorted([*path.glob("*.safetensors"), *path.glob("config.json")])
+    return [path.with_name(name) for name in shard_names(path.name)]
 
 
 def _drafter_of(engine: Engine, draft: GivenDraft) -> Drafter:
