@@ -9,11 +9,12 @@ and a block into 16 slabs of 16 consecutive columns. For each row and block ther
 - `codes` has `bits / 2` vectors of 16 words. Word `i` of a vector holds column `i` of several slabs, the first in the
   lowest bits, so one shift and one mask take a whole slab out of a vector. A 6-bit code is a plane of its low four bits
   followed by a plane of its high two.
-- `steps` has the float32 scales `[terms, 256 / span]`. If `group` is less than `span`, the int8 subscales
-  `[terms, 256 / group]` follow, four to a word. Zeros fill it to a multiple of 16 bytes, which a GPU's copies need.
+- `steps` has a float32 step for each group of columns, one term after the other. A K-quant's steps are instead a scale
+  times a subscale: one word has each term's float16 scale, and the subscales follow. They are int8, or unsigned and in
+  two planes like 6-bit codes. Zeros fill the run to a multiple of 16 bytes, which a GPU's copies need.
 
-A weight is `level * step[0] + step[1]`, where `step = scale * subscale` and `step[1]` is absent without a minimum. The
-level is `code - zero`, `codebook[code]`, or the code read as an E4M3 float. The values are exactly those of the file.
+A weight is `level * step[0] + step[1]`, where `step[1]` is absent without a minimum. The level is `code - zero`,
+`codebook[code]`, or the code read as an E4M3 float. The values are exactly those of the file.
 """
 
 import math
@@ -44,26 +45,19 @@ class Coding:
     bits: int  # 2, 4, 6 or 8
     zero: int
     codebook: tuple[int, ...]  # empty, or the 16 levels of a 4-bit code, each within int8
-    group: int  # columns that share a step
-    span: int  # columns that share a scale
-    terms: int  # 2 with a minimum, and otherwise 1
+    groups: tuple[int, ...]  # the columns that share a step, for each term: two with a minimum, and otherwise one
+    subscale_bits: int  # 6 or 8, or 0 if the steps are stored whole
     floating: bool = False
 
     @property
-    def planes(self) -> tuple[int, ...]:
-        return (4, 2) if self.bits == 6 else (self.bits,)
-
-    @property
-    def scale_words(self) -> int:
-        return self.terms * BLOCK_COLUMNS // self.span
-
-    @property
-    def subscale_words(self) -> int:
-        return self.terms * BLOCK_COLUMNS // self.group // 4 if self.group < self.span else 0
+    def step_counts(self) -> tuple[int, ...]:
+        """In a block, for each term."""
+        return tuple(BLOCK_COLUMNS // group for group in self.groups)
 
     @property
     def step_words(self) -> int:
-        return -(-(self.scale_words + self.subscale_words) // 4) * 4
+        steps = sum(self.step_counts)
+        return -(-(1 + steps * self.subscale_bits // 32 if self.subscale_bits else steps) // 4) * 4
 
     def levels(self, codes: Int32[Array, "..."]) -> Float[Array, "..."]:
         """Made of shifts and selections alone, so that it runs inside any kernel and fuses with what reads it."""
@@ -74,8 +68,17 @@ class Coding:
             quads = (np.array(self.codebook) + 128).astype(np.uint8).view("<i4").tolist()
             low, high = (jnp.where(codes & 4 == 0, quads[at], quads[at + 1]) for at in (0, 2))
             codes, zero = jnp.where(codes < 8, low, high) >> ((codes & 3) << 3) & 0xFF, 128
-        # A code becomes the mantissa of 2^23. A GPU converts integers at an eighth of the rate at which it adds.
-        return lax.bitcast_convert_type(codes | 0x4B000000, jnp.float32) - (2.0**23 + zero)
+        return small_float(codes, zero)
+
+
+def small_float(counts: Int32[Array, "..."], zero: int = 0) -> Float[Array, "..."]:
+    """`counts - zero`, as the mantissa of 2^23. A GPU converts integers at an eighth of the rate at which it adds."""
+    return lax.bitcast_convert_type(counts | 0x4B000000, jnp.float32) - (2.0**23 + zero)
+
+
+def planes(bits: int) -> tuple[tuple[int, int], ...]:
+    """For cells of so many bits: each plane's lowest bit, and its width."""
+    return ((0, 4), (4, 2)) if bits == 6 else ((0, bits),)
 
 
 @jax.tree_util.register_dataclass
@@ -94,41 +97,47 @@ def values(slabs: Slabs) -> Float[Array, "*leading N K"]:
     if coding is None or slabs.steps is None:
         return slabs.codes.astype(jnp.float32)
 
-    def cells(words: Array, bits: int) -> Array:
-        """The `bits`-wide cells of each word, along a new axis before the last. They keep their sign."""
-        return words[..., None, :] << (32 - bits - np.arange(0, 32, bits, dtype=np.int32))[:, None] >> (32 - bits)
+    vectors = slabs.codes.reshape(*leading, -1, coding.bits // 2, SLAB)
+    levels = coding.levels(_cells(vectors, coding.bits, SLAB))
+    scale, *minimum = (
+        jnp.repeat(steps, SLAB // steps.shape[-2], axis=-2)
+        for steps in _steps(coding, slabs.steps.reshape(*leading, -1, coding.step_words, 1))
+    )
+    return reduce(jnp.add, minimum, levels * scale).reshape(*leading, -1)
 
-    def for_each_slab(steps: Array) -> Array:
-        steps = steps.reshape(*steps.shape[:-1], coding.terms, -1, 1)
-        return jnp.broadcast_to(steps, (*steps.shape[:-1], SLAB // steps.shape[-2])).reshape(*steps.shape[:-2], SLAB, 1)
 
-    vectors, codes, below = slabs.codes.reshape(*leading, -1, coding.bits // 2, SLAB), jnp.int32(0), 0
-    for bits in coding.planes:
-        plane = cells(vectors[..., below // 2 : (below + bits) // 2, :], bits) & ((1 << bits) - 1)
-        codes |= plane.reshape(*leading, -1, SLAB, SLAB) << below
-        below += bits
-    words = slabs.steps.reshape(*leading, -1, coding.step_words)
-    steps = for_each_slab(lax.bitcast_convert_type(words[..., : coding.scale_words], jnp.float32))
-    if coding.subscale_words:
-        subscales = cells(words[..., coding.scale_words : coding.scale_words + coding.subscale_words, None], 8)
-        steps *= for_each_slab(subscales.reshape(*words.shape[:-1], -1))
-    scaled = coding.levels(codes) * steps[..., 0, :, :]
-    return (scaled + steps[..., 1, :, :] if coding.terms == 2 else scaled).reshape(*leading, -1)
+def _steps(coding: Coding, words: Int32[Array, "... words 1"]) -> list[Float[Array, "... groups 1"]]:
+    """Those of each term."""
+    count, ends = sum(coding.step_counts), np.cumsum(coding.step_counts[:-1], dtype=int)
+    if not coding.subscale_bits:
+        return jnp.split(lax.bitcast_convert_type(words[..., :count, :], jnp.float32), ends, axis=-2)
+    scales = lax.bitcast_convert_type(_cells(words, 16, 2).astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+    subscales = jnp.split(_cells(words[..., 1:, :], coding.subscale_bits, count) << 24 >> 24, ends, axis=-2)
+    return [scales[..., term, None, :] * own for term, own in enumerate(subscales)]
 
 
 def common_layout(layouts: Sequence[Layout]) -> Coding | DTypeLike:
     """The smallest coding, or else float type, that holds every value of all the `layouts`."""
     if not all(layout.planes for layout in layouts) or len({layout.floating for layout in layouts}) > 1:
         return _FLOATS[layouts[0].name] if len(set(layouts)) == 1 else jnp.float32
-    group, terms = min(layout.group for layout in layouts), max(layout.terms for layout in layouts)
-    two_levels = all(layout.group < layout.span for layout in layouts)
-    span = min(layout.span for layout in layouts) if two_levels else group
+    signed = [layout for layout in layouts if not layout.minimum]
+    terms = [layouts, [layout for layout in layouts if layout.minimum]]
+    groups = tuple(min(layout.group for layout in having) for having in terms if having)
+    # Every K-quant with a minimum has subscales of at most six bits, and without a sign.
+    subscale_bits = (8 if signed else 6) if all(layout.span == BLOCK_COLUMNS for layout in layouts) else 0
     levels = {_levels(layout) for layout in layouts}
     if len(levels) == 1 and layouts[0].codebook:
-        return Coding(4, 0, levels.pop(), group, span, terms, layouts[0].floating)
+        return Coding(4, 0, levels.pop(), groups, subscale_bits, layouts[0].floating)
     lowest, highest = min(map(min, levels)), max(map(max, levels))
     bits = 2 * math.ceil((highest - lowest).bit_length() / 2)
-    return Coding(bits, -lowest, (), group, span, terms, layouts[0].floating)
+    return Coding(bits, -lowest, (), groups, subscale_bits, layouts[0].floating)
+
+
+def bits_for_each(target: Coding | DTypeLike) -> float:
+    """That a weight takes in the layout."""
+    if isinstance(target, Coding):
+        return target.bits + 32 * target.step_words / BLOCK_COLUMNS
+    return 8 * jnp.dtype(target).itemsize
 
 
 def lay_out(weight: Packed, tile: tuple[int, int] = (1, 1), target: Coding | DTypeLike | None = None) -> Packed:
@@ -186,35 +195,49 @@ def _convert(panels: Panels, shape: tuple[int, ...], tile: tuple[int, int], targ
     if not isinstance(target, Coding):
         return Slabs(by_row(unpack.decode(panels)).astype(target), None, None)
 
-    def by_block(steps: Shaped[Array, "*experts panels _ terms PANEL"], have: int, want: int) -> Array:
-        terms = [by_row(steps[..., term, :], have, want) for term in range(layout.terms)]
-        terms += [jnp.zeros_like(terms[0])] * (target.terms - layout.terms)
-        return jnp.concatenate([term.reshape(*term.shape[:-1], -1, BLOCK_COLUMNS // want) for term in terms], axis=-1)
+    def by_block(
+        steps: Shaped[Array, "*experts panels _ terms PANEL"], have: int, wanted: Sequence[int]
+    ) -> Shaped[Array, "*experts N blocks cells 1"]:
+        """The terms in turn, each with an entry for every `wanted[term]` columns. One that is absent is zero."""
+        terms = [steps[..., 0, :], steps[..., 1, :] if layout.minimum else jnp.zeros_like(steps[..., 0, :])]
+        rows = [(by_row(term, have, want), BLOCK_COLUMNS // want) for term, want in zip(terms, wanted, strict=False)]
+        return jnp.concatenate([row.reshape(*row.shape[:-1], -1, count, 1) for row, count in rows], axis=-2)
 
     scales, subscales = unpack.stored_steps(panels)
-    if target.subscale_words:
-        assert subscales is not None
-        small = by_block(subscales.astype(jnp.int32), layout.group, target.group)
-        fields = [
-            by_block(scales, layout.span, target.span),
-            _words(small.reshape(*small.shape[:-1], -1, 1), 8)[..., 0],
-        ]
+    if target.subscale_bits:
+        assert subscales is not None and panels.scales is not None
+        halves = by_block(panels.scales.reshape(scales.shape).astype(jnp.int32), layout.span, [layout.span] * 2)
+        small = by_block(subscales.astype(jnp.int32), layout.group, target.groups)
+        steps = jnp.concatenate([_words(halves, 16), _words(small, target.subscale_bits)], axis=-2)
     else:
         steps = scales if subscales is None else jnp.repeat(scales, layout.span // layout.group, axis=-3) * subscales
-        fields = [by_block(steps, layout.group, target.group)]
-    filling = jnp.zeros((*fields[0].shape[:-1], target.step_words - target.scale_words - target.subscale_words))
-    steps = jnp.concatenate([lax.bitcast_convert_type(words, jnp.int32) for words in (*fields, filling)], axis=-1)
+        steps = lax.bitcast_convert_type(by_block(steps, layout.group, target.groups), jnp.int32)
+    steps = jnp.pad(steps[..., 0], [(0, 0)] * (steps.ndim - 2) + [(0, target.step_words - steps.shape[-2])])
 
     codes = unpack.stored_codes(panels).astype(jnp.int32)
     if not target.codebook:
         codes = (jnp.array(_levels(layout))[codes] if layout.codebook else codes - layout.zero) + target.zero
-    codes = by_row(codes).reshape(*steps.shape[:-1], SLAB, SLAB)
-    planes = [_words(codes >> 4 * index, bits) for index, bits in enumerate(target.planes)]
+    codes = _words(by_row(codes).reshape(*steps.shape[:-1], SLAB, SLAB), target.bits)
     leading = steps.shape[:-2]
-    return Slabs(jnp.concatenate(planes, axis=-2).reshape(*leading, -1), steps.reshape(*leading, -1), target)
+    return Slabs(codes.reshape(*leading, -1), steps.reshape(*leading, -1), target)
 
 
 def _words(cells: Int32[Array, "... cells lanes"], bits: int) -> Int32[Array, "... words lanes"]:
-    """Packs the low `bits` of consecutive cells, the first lowest."""
-    cells = cells.reshape(*cells.shape[:-2], -1, 32 // bits, cells.shape[-1]) & ((1 << bits) - 1)
-    return (cells << jnp.arange(0, 32, bits, dtype=jnp.int32)[:, None]).sum(-2)
+    """Packs the low `bits` of consecutive cells, the first lowest, a plane at a time."""
+
+    def plane(below: int, width: int) -> Array:
+        own = cells.reshape(*cells.shape[:-2], -1, 32 // width, cells.shape[-1]) >> below & ((1 << width) - 1)
+        return (own << jnp.arange(0, 32, width, dtype=jnp.int32)[:, None]).sum(-2)
+
+    return jnp.concatenate([plane(*each) for each in planes(bits)], axis=-2)
+
+
+def _cells(words: Int32[Array, "... words lanes"], bits: int, count: int) -> Int32[Array, "... count lanes"]:
+    """Undoes `_words`, which was given `count` cells. They come back without a sign."""
+
+    def plane(below: int, width: int) -> Array:
+        own = words[..., count * below // 32 : count * (below + width) // 32, None, :]
+        cells = own >> np.arange(0, 32, width, dtype=np.int32)[:, None] & ((1 << width) - 1)
+        return cells.reshape(*words.shape[:-2], count, -1) << below
+
+    return reduce(jnp.bitwise_or, (plane(*each) for each in planes(bits)))

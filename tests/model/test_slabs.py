@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from jitney.engine.device.transfer import transferred_bytes
+from jitney.model.ops.pallas.tiles import slab_reader
 from jitney.model.weights.layouts import LAYOUTS
 from jitney.model.weights.pack import pack
 from jitney.model.weights.slabs import common_layout, lay_out, values
@@ -37,13 +39,22 @@ def test_every_layer_keeps_its_exact_values_and_the_padding_is_zero(kinds):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "bits"), [("Q8_0", 9), ("Q4_0", 5), ("Q4_K", 5), ("Q6_K", 7), ("IQ4_XS", 4.5), ("Q4_K Q6_K", 7.5)]
+    ("kinds", "bits"), [("Q8_0", 9), ("Q4_0", 5), ("Q4_K", 4.5), ("Q6_K", 7), ("IQ4_XS", 4.5), ("Q4_K Q6_K", 7)]
 )
 def test_bits_for_each_weight(kinds, bits):
     shape = (16, 256)
     packed = pack([random_tensor(kind, shape) for kind in kinds.split()])
     arrays = jax.tree.leaves(jax.eval_shape(lay_out, packed))
     assert sum(math.prod(array.shape[1:]) * 32 for array in arrays) == bits * math.prod(shape)
+    assert transferred_bytes([packed]) == sum(array.size * 4 for array in arrays)
+
+
+def test_every_float16_scale_keeps_its_value_in_a_kernel():
+    """Real files have subnormal ones. These are Q6_K blocks whose first level and first subscale are 1."""
+    scales = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    coding, words = common_layout([LAYOUTS["Q6_K"]]), (scales.view(np.uint16).astype(np.int32), np.int32(1))
+    read = slab_reader(coding, lambda index: np.int32((1, 0, 2)[index]), words.__getitem__, lambda step: step)
+    np.testing.assert_array_equal(read(0), np.where(np.isfinite(scales), scales, np.nan))
 
 
 def test_a_part_of_a_weight_takes_the_layout_of_the_whole():

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jitney.model.weights.slabs import BLOCK_COLUMNS, SLAB, Coding
+from jitney.model.weights.slabs import BLOCK_COLUMNS, SLAB, Coding, planes, small_float
 
 WEIGHT_TILE = (128, BLOCK_COLUMNS)  # a matrix is padded to a multiple of this
 QUERIES = 64  # in a tile of attention
@@ -83,25 +83,42 @@ def slab_reader(
     """
     vector, word = cache(vector), cache(word)
 
-    def step(slab: int, term: int) -> Array:
-        column = term * BLOCK_COLUMNS + slab * SLAB
-        scale = lax.bitcast_convert_type(word(column // coding.span), jnp.float32)
-        if coding.subscale_words:
-            index, byte = divmod(column // coding.group, 4)
-            scale *= (word(coding.scale_words + index) << (24 - 8 * byte) >> 24).astype(jnp.float32)
-        return spread(scale)
+    def cell(load: Callable[[int], Array], bits: int, count: int, index: int) -> Array:
+        """One of `count` cells, without a sign."""
 
-    def plane(slab: int, below: int, bits: int) -> Array:
-        index, shift = divmod(slab * bits, 32)
-        return vector(below // 2 + index) >> shift & ((1 << bits) - 1)
+        def plane(below: int, width: int) -> Array:
+            at, shift = divmod(count * below + index * width, 32)
+            own = load(at) >> shift & ((1 << width) - 1)
+            return own << below if below else own
+
+        return reduce(jnp.bitwise_or, (plane(*each) for each in planes(bits)))
+
+    @cache
+    def scale(term: int) -> Array:
+        return _from_half(cell(word, 16, 2, term))
+
+    @cache
+    def step(term: int, group: int) -> Array:
+        index = sum(coding.step_counts[:term]) + group
+        if not coding.subscale_bits:
+            return spread(lax.bitcast_convert_type(word(index), jnp.float32))
+        subscale = cell(lambda at: word(1 + at), coding.subscale_bits, sum(coding.step_counts), index)
+        signed = coding.subscale_bits == 8
+        return spread(scale(term) * (small_float(subscale ^ 128, 128) if signed else small_float(subscale)))
 
     def values(slab: int) -> Array:
-        low, *high = coding.planes
-        codes = plane(slab, 0, low) | plane(slab, low, *high) << low if high else plane(slab, 0, low)
-        scaled = coding.levels(codes) * step(slab, 0)
-        return scaled + step(slab, 1) if coding.terms == 2 else scaled
+        factor, *minimum = (step(term, slab * SLAB // group) for term, group in enumerate(coding.groups))
+        return reduce(jnp.add, minimum, coding.levels(cell(vector, coding.bits, SLAB, slab)) * factor)
 
     return values
+
+
+def _from_half(bits: Int[Array, "..."]) -> Float[Array, "..."]:
+    """A TPU's kernels have no float16, and flush float32's subnormals. An infinity becomes NaN."""
+    size = bits & 0x7FFF
+    normal = lax.bitcast_convert_type((size << 13) + (112 << 23), jnp.float32)
+    value = jnp.where(size < 0x400, small_float(size) * 2.0**-24, jnp.where(size < 0x7C00, normal, jnp.nan))
+    return jnp.where(bits == size, value, -value)
 
 
 def softmax_step(

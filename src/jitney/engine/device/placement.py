@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jitney.engine.buckets import ACCELERATOR_CHUNK, CPU_CHUNK
-from jitney.engine.device.transfer import layouts_of, transfer
+from jitney.engine.device.transfer import transfer
 from jitney.model.cores import default_threads
 from jitney.model.errors import JitneyError
 from jitney.model.network import Weights
@@ -104,10 +104,9 @@ class Placement:
         ops = self.ops("exact")
         if ops.reads_panels:
             return self._send(pack(weight.tensors) if isinstance(weight, Unread) else weight)
-        # XLA would copy these out of their stack at every step: floats for cuBLAS, and 8-bit codes for its own kernels.
-        wide = len(weight.shape) == 2 and all(layout.bits in (0, 8) for layout in layouts_of(weight))
-        large = len(weight.places) > 1 and math.prod(weight.shape) >= LEAST_APART
-        apart = wide and large and self.device.platform == "gpu" and ops.uses_xla_matmul
+        # XLA would copy a layer out of its stack at every step. It gathers experts in place.
+        large = len(weight.shape) == 2 and len(weight.places) > 1 and math.prod(weight.shape) >= LEAST_APART
+        apart = large and self.device.platform == "gpu" and ops.uses_xla_matmul
         return transfer(weight, ops, partial(self._send_matrix, module=module), apart)
 
     def read(self, results: Any) -> Any:

@@ -1,5 +1,6 @@
 """Takes a weight to a device a layer at a time, so that neither the host nor the device ever holds more beside it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from jitney.model.weights.apart import Apart
 from jitney.model.weights.layouts import Layout
 from jitney.model.weights.pack import layout_of, pack
 from jitney.model.weights.packed import Packed, Panels
+from jitney.model.weights.slabs import bits_for_each, common_layout
 from jitney.model.weights.unread import Unread
 
 
@@ -30,7 +32,18 @@ def transfer(weight: Packed, ops: Ops, send: Callable[[Packed], Packed], apart: 
     return replace(first, parts=arrays[0], order=arrays[1], places=tuple((0, number) for number in range(count)))
 
 
-def layouts_of(weight: Packed) -> Sequence[Layout]:
+def transferred_bytes(weights: Any) -> int:
+    """The size of a weight tree once it is laid out, apart from padding. That can be far more than its file's."""
+
+    def size(leaf: Any) -> float:
+        if not isinstance(leaf, Packed):
+            return leaf.nbytes
+        return len(leaf.places) * math.prod(leaf.shape) * bits_for_each(common_layout(_layouts_of(leaf))) / 8
+
+    return round(sum(map(size, jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Packed)))))
+
+
+def _layouts_of(weight: Packed) -> Sequence[Layout]:
     """Each layout that a layer has, once."""
     if isinstance(weight, Unread):
         return list(dict.fromkeys(map(layout_of, weight.tensors)))
@@ -39,7 +52,7 @@ def layouts_of(weight: Packed) -> Sequence[Layout]:
 
 def _layers(weight: Packed) -> Iterator[Packed]:
     """The other layers' layouts come along as empty parts, so that all are laid out alike."""
-    layouts = layouts_of(weight)
+    layouts = _layouts_of(weight)
     order: Any
     for number, (part, slot) in enumerate(weight.places):
         if isinstance(weight, Unread):

@@ -14,6 +14,7 @@ from jitney.engine.buckets import bucket
 from jitney.engine.cache.footprint import sequence_bytes
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import MeshPlacement
+from jitney.engine.device.transfer import transferred_bytes
 from jitney.model.state import PAGE
 from jitney.model.weights.unread import stored_bytes
 
@@ -84,7 +85,8 @@ def fitting_rows(engine: Engine, length: int) -> int:
 
 def _spare_bytes(engine: Engine) -> int:
     """On one device. A mesh always divides the weights, but the cache only where the heads divide."""
-    placement, weights = engine.placement, stored_bytes(engine.weights)
+    placement = engine.placement
+    weights = (stored_bytes if _on_cpu(engine) else transferred_bytes)(engine.weights)
     parts = placement.mesh.size // placement.replicas if isinstance(placement, MeshPlacement) else 1
     return ((placement.device.memory_stats() or {}).get("bytes_limit") or _host_bytes()) - weights // parts
 
