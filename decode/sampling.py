@@ -76,7 +76,8 @@ def distribution(
     with jax.named_scope("distribution"):
         if bias := sampling.bias:
             logits = when(jnp.any(bias.values), bias.add, logits)
-        logits = ops.penalize(logits, history, lengths, sampling.repeat_penalty, sampling.repeat_last_n, live)
+        repeats = history, lengths, sampling.repeat_penalty, sampling.repeat_last_n, live
+        logits = when(jnp.any(sampling.repeat_penalty != 1), lambda logits: ops.penalize(logits, *repeats), logits)
         if penalties := sampling.penalties:
             wanted = jnp.any(penalties.presence) | jnp.any(penalties.frequency)
             logits = when(wanted, partial(penalties.subtract, history, lengths), logits)

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jitney.model.ops.base import Activation, DeltaInputs, Live, Place
+from jitney.model.ops.base import Activation, DeltaInputs, Live, Place, Truncation
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import Cache, State
 from jitney.model.weights.sharding import DATA, MODEL, Divided
@@ -155,10 +155,10 @@ class MeshOps(XlaOps):
         heads = cache_specs(self.mesh, state.cache).recurrent[ring.name][3]
         return self._with_state(lambda *given: self.local.delta_rule(*given[:4]), inputs, heads, state, ring, live)
 
-    def penalize(self, logits: Float[Array, "B T V"], *settings: Any, **named: Any) -> Float[Array, "B T V"]:
-        # The sampler starts here. Its many sums over the vocabulary would each cross the devices.
+    def truncate(self, logits: Float[Array, "B T V"], settings: Truncation, live: Live) -> Float[Array, "B T V"]:
+        # Its many sums over the vocabulary would each cross the devices.
         whole = lax.with_sharding_constraint(logits, NamedSharding(self.mesh, P(P.UNCONSTRAINED, None, None)))
-        return super().penalize(whole, *settings, **named)
+        return super().truncate(whole, settings, live)
 
     def _with_state(
         self,

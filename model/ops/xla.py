@@ -69,6 +69,12 @@ class XlaOps(Ops):
             return times(x, weight)
         return xla_experts.through_experts(times, self.accelerator, x, weight, experts)
 
+    def multiply_and_add(
+        self, x: Float[Array, "B T ... K"], weight: Matrix, live: Live, plus: Float[Array, "B T ... N"]
+    ) -> Float[Array, "B T ... N"]:
+        """How a branch's last matrix joins the residual stream. A subclass may do it in one kernel."""
+        return self.multiply(x, weight, live, None) + self.rounded(plus)
+
     def lay_out(self, weight: Packed) -> Packed:
         return slabs.lay_out(weight)
 
@@ -91,10 +97,13 @@ class XlaOps(Ops):
         plus: Float[Array, "B T ... N"] | None = None,
         experts: Int[Array, "B T chosen"] | None = None,
     ) -> Float[Array, "B T ... N"]:
-        y = self.multiply(arranged(x, weight, experts), _as_stored(weight), live, experts)
+        x, weight = arranged(x, weight, experts), _as_stored(weight)
+        if plus is not None and bias is None and activation == "identity" and times is None and experts is None:
+            return self.multiply_and_add(x, weight, live, plus)
+        y = self.multiply(x, weight, live, experts)
         if bias is not None:
             y = y + (bias if experts is None else jnp.asarray(bias)[experts])
-        y = self.activate(y, activation, live)
+        y = y if activation == "identity" else self.activate(y, activation, live)
         y = y if times is None else self.rounded(y * times)
         return y if plus is None else y + self.rounded(plus)
 
@@ -245,7 +254,7 @@ class XlaOps(Ops):
         return jax.vmap(xla_sampling.penalize)(logits, history, lengths, penalty, last_n)
 
     def truncate(self, logits: Float[Array, "B T V"], settings: Truncation, live: Live) -> Float[Array, "B T V"]:
-        return xla_sampling.truncate(self.total, self.rounded(logits), settings)
+        return xla_sampling.truncate(self.total, self.rounded, logits, settings)
 
     def excess(self, first: Float[Array, "B T V"], second: Float[Array, "B T V"], live: Live) -> Float[Array, "B T V"]:
         return jnp.where(first <= second, -jnp.inf, first + jnp.log(-jnp.expm1(second - first)))

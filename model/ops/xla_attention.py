@@ -152,7 +152,10 @@ def _attend(
         sunk = zeros + jnp.repeat(sinks.reshape(groups, -1).T, tokens, axis=0)[:, None]
         top = lax.stop_gradient(jnp.maximum(top, sunk))
         total = jnp.exp(sunk - top)
-    start = (top, total, jnp.zeros((*zeros.shape, reader.value_size or values.shape[-1]), jnp.float32))
+    zero = jnp.float32(0)
+    if reader.accelerator:  # where a program spells out its layers, XLA would write all their zeros before the first
+        zero, _ = lax.optimization_barrier((zero, lax.stop_gradient(grouped)))
+    start = (top, total, jnp.full((*zeros.shape, reader.value_size or values.shape[-1]), zero))
     with jax.named_scope(f"blocks_of_{step * PAGE}_positions"):
         _, total, mixed = lax.fori_loop(0, blocks, visit, start)
     result = (mixed / jnp.where(total == 0, 1, total)[..., None]).reshape(-1, tokens, rows, groups, mixed.shape[-1])

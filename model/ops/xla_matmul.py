@@ -28,6 +28,9 @@ def multiply(
     part = _slabs(weight)
     if part is None:
         return product("...k,nk->...n", x, unpack(weight, expert))
+    if accelerator and part.coding and expert is None and len(part.codes) == 1:
+        # Where a program spells out its layers, XLA would otherwise decode them all in one kernel before the first.
+        part, _ = lax.optimization_barrier((part, lax.stop_gradient(x)))
     index = [_layer(weight)] if expert is None else [_layer(weight), expert]
     rows, columns = weight.shape[-2:]
     matrix = slabs.values(jax.tree.map(lambda stack: _taken(stack, index), part))[:rows, :columns]

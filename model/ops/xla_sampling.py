@@ -26,12 +26,23 @@ def penalize(
     return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def truncate(total: Total, logits: Float[Array, "B T V"], settings: Truncation) -> Float[Array, "B T V"]:
+def truncate(
+    total: Total, rounded: Callable[[Array], Array], logits: Float[Array, "B T V"], settings: Truncation
+) -> Float[Array, "B T V"]:
     temperature, top_k, top_p, min_p = (jnp.asarray(x)[:, None, None] for x in jax.tree.leaves(settings))
     greedy = (temperature == 0) | (top_k == 1)
     top = logits.max(-1, keepdims=True)
-    # How far each token lies below the best, in nats.
-    depth = jnp.abs(top - logits) / jnp.where(greedy, 1, temperature)
+    best, unlimited = jnp.argmax(logits, axis=-1, keepdims=True), jnp.full_like(top, jnp.inf)
+
+    # A branch writes its operands and results to memory, so only the logits go in, and a number for each comes out.
+    def within(limit: Array) -> Array:
+        """How far each token lies below the best, in nats, and infinity for those beyond the limit."""
+        depth = jnp.abs(top - rounded(logits)) / jnp.where(greedy, 1, temperature)
+        return jnp.where(depth > limit, jnp.inf, depth)
+
+    def kept(limit: Array) -> Array:
+        depth, others = within(limit), jnp.arange(logits.shape[-1]) != best
+        return jnp.where((jnp.exp(-depth) < min_p) | (greedy & others), jnp.inf, depth)
 
     def by_count(depth: Array) -> Array:
         return _depth_holding(total, depth, jnp.ones_like(depth), top_k)
@@ -39,16 +50,16 @@ def truncate(total: Total, logits: Float[Array, "B T V"], settings: Truncation) 
     def by_mass(depth: Array) -> Array:
         return _depth_holding(total, depth, mass := jnp.exp(-depth), top_p * total(mass))
 
-    def cut(depth: Array, active: Array, find: Callable[[Array], Array]) -> Array:
-        limit = lax.cond((active & ~greedy).any(), find, lambda _: jnp.zeros_like(top), depth)
-        return jnp.where(active & (depth > limit), jnp.inf, depth)
+    def lowered(limit: Array, active: Array, find: Callable[[Array], Array]) -> Array:
+        found = lax.cond((active & ~greedy).any(), lambda: find(within(limit)), lambda: limit)
+        return jnp.where(active, jnp.minimum(found, limit), limit)
 
-    depth = cut(cut(depth, top_k > 0, by_count), top_p < 1, by_mass)
-    depth = jnp.where(jnp.exp(-depth) < min_p, jnp.inf, depth)
-    best = jnp.arange(logits.shape[-1]) == jnp.argmax(logits, axis=-1, keepdims=True)
-    depth = jnp.where(greedy & ~best, jnp.inf, depth)
-    logprobs = -depth - jnp.log(total(jnp.exp(-depth)))
-    return jnp.where(jnp.isfinite(top), logprobs, jnp.nan)
+    def limit_and_mass() -> tuple[Array, Array]:
+        limit = lowered(lowered(unlimited, top_k > 0, by_count), top_p < 1, by_mass)
+        return limit, total(jnp.exp(-kept(limit)))
+
+    limit, mass = lax.cond(greedy.all(), lambda: (unlimited, jnp.ones_like(top)), limit_and_mass)
+    return jnp.where(jnp.isfinite(top), -kept(limit) - jnp.log(mass), jnp.nan)
 
 
 def _depth_holding(total: Total, depth: Float[Array, "B T V"], weights: Float[Array, "B T V"], enough: Array) -> Array:

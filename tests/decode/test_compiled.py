@@ -123,7 +123,7 @@ def test_a_gpu_is_compiled_for_without_autotuning():
 def test_an_accelerator_decodes_without_dense_matrices_or_a_branch_for_a_layers_type():
     text = exported("decode", "fast", ("cuda",), laid_out=True)
     assert not lines_with("dot_general", text)
-    assert text.count('"stablehlo.case"') == 2  # the sampler's cuts
+    assert text.count('"stablehlo.case"') == 3  # the sampler's: whether any row samples, and its two cuts
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

@@ -54,12 +54,22 @@ class PallasOps(XlaOps):
         return jax.tree.map(lambda array: array.astype(jnp.float32) if array.dtype == jnp.float16 else array, weight)
 
     def multiply(
-        self, x: Float[Array, "B T ... K"], weight: Matrix, live: Live, experts: Int[Array, "B T chosen"] | None
+        self,
+        x: Float[Array, "B T ... K"],
+        weight: Matrix,
+        live: Live,
+        experts: Int[Array, "B T chosen"] | None,
+        plus: Float[Array, "B T ... N"] | None = None,
     ) -> Float[Array, "B T ... N"]:
         if not isinstance(weight, Packed):
             weight = Packed((Slabs(padded(jnp.asarray(weight)[None], *WEIGHT_TILE), None, None),), weight.shape)
         # A session has laid its weights out already. Any others are copied on every call.
-        return matmul.multiply(self.kernels, self.mode, x, self.lay_out(weight), live, experts)
+        return matmul.multiply(self.kernels, self.mode, x, self.lay_out(weight), live, experts, plus)
+
+    def multiply_and_add(
+        self, x: Float[Array, "B T ... K"], weight: Matrix, live: Live, plus: Float[Array, "B T ... N"]
+    ) -> Float[Array, "B T ... N"]:
+        return self.multiply(x, weight, live, None, plus)
 
     def read(
         self,

@@ -57,12 +57,17 @@ def test_products_match_float64(platform, kinds, precision):
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(("kind", "precision"), cases([("BF16", "fast")], [("BF16", "exact"), ("Q8_0", "fast")]))
 def test_a_token_ignores_the_others_and_its_place(platform, kind, precision):
-    """On a GPU these matrices have uneven splits of several steps, which run side by side only for few tokens."""
+    """On a GPU these matrices have uneven splits of several steps, which run side by side only for few tokens.
+
+    Only for many does the kernel add the residual, and 150 tokens end in a short tile.
+    """
     ops, x = interpreted(platform, precision), normal(1, 150, 2304)
     weight, _ = stack(ops, kind, (20, x.shape[-1]))
-    whole = np.asarray(linear(ops, x, weight, 0))
-    for count in (1, 20, 64):
-        np.testing.assert_array_equal(linear(ops, x[:, -count:], weight, 0), whole[:, -count:])
+    plus = normal(1, 150, 20, seed=1)
+    whole = np.asarray(linear(ops, x, weight, 0)) + plus
+    for count in (1, 20, 64, 150):
+        found = linear(ops, x[:, -count:], weight, 0, plus=plus[:, -count:])
+        np.testing.assert_array_equal(found, whole[:, -count:])
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

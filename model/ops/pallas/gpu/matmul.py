@@ -20,6 +20,7 @@ _BLOCKS_WANTED = 256  # about two for each multiprocessor, so that all run at on
 _MOST_SPLITS = 8
 _FEW_TOKENS = 32  # up to here each split has blocks of its own
 _SHARED_BYTES = 110_000  # two blocks then share a multiprocessor
+_BY_TOKEN = plgpu.Layout.WGMMA_TRANSPOSED  # a tile of results, as memory holds it
 
 
 def tile_height(tokens: int, grouped: bool, mode: Mode) -> int:
@@ -31,21 +32,30 @@ def _product_width(mode: Mode) -> int:
     return 32 if mode.exact else 64
 
 
-@partial(jax.jit, static_argnums=3)
-def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"], mode: Mode) -> Float[Array, "M N"]:
-    """Multiplies each tile of tokens by the matrix that owns it. A tile whose owner is -1 gives zeros.
+@partial(jax.jit, static_argnums=(4, 5))
+def multiply(
+    x: Float[Array, "M K"],
+    weights: Slabs,
+    owners: Int[Array, "tiles"],
+    plus: Float[Array, "M N"] | None,
+    height: int,
+    mode: Mode,
+) -> Float[Array, "M N"]:
+    """Multiplies each tile of `height` tokens by the matrix that owns it, and adds `plus`. The last may be short.
 
+    M is a multiple of 8. The product of a tile whose owner is -1 is zero.
     K is cut into splits by the weight's shape alone, and their sums are added in order. With few tokens the splits run
     side by side, to give every multiprocessor work, and XLA adds them. Otherwise one block does. The bits are the same.
     Every tile reads the weights. Those that read the same ones are neighbours in the grid, so as to share the cache.
     """
     (tokens, columns), outputs, coding = x.shape, weights.codes.shape[1], weights.coding
-    height, width = tokens // len(owners), BLOCK_COLUMNS if coding else _FLOAT_COLUMNS
+    width, last = BLOCK_COLUMNS if coding else _FLOAT_COLUMNS, len(owners) - 1
     steps = columns // width
     split_steps = pl.cdiv(steps, min(max(1, _BLOCKS_WANTED * ROWS // outputs), _MOST_SPLITS))
     splits = pl.cdiv(steps, split_steps)
     side_by_side = splits if tokens <= _FEW_TOKENS else 1
     block_steps = split_steps * (splits // side_by_side)
+    inside = [plus] if plus is not None and side_by_side == 1 else []
 
     terms, arrays = mosaic.terms(rounded(x), mode), jax.tree.leaves(weights)
     shapes = [(len(terms), _product_width(mode), width), *((ROWS, array.shape[2] // steps) for array in arrays)]
@@ -72,10 +82,18 @@ def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"]
             add(read(slab), slab * SLAB)
 
     def matmul(
-        owners: Ref, terms: list[Ref], arrays: list[Ref], result: Ref, buffers: list[Ref], barriers: Ref
+        owners: Ref,
+        terms: list[Ref],
+        arrays: list[Ref],
+        added: list[Ref],
+        result: Ref,
+        buffers: list[Ref],
+        barriers: Ref,
     ) -> None:
         side, tile = lax.axis_index("split"), lax.axis_index("tokens")
-        rows, held = pl.ds(lax.axis_index("outputs") * ROWS, ROWS), pl.ds(tile * height, height)
+        rows = pl.ds(lax.axis_index("outputs") * ROWS, ROWS)
+        # A short tile is filled up with tokens of the one before, whose results it does not store.
+        held = pl.ds(jnp.minimum(tile * (height // 8), (tokens - height) // 8) * 8, height)
         owner, first = owners[tile], side * block_steps
         count = jnp.where(owner < 0, 0, jnp.minimum(block_steps, steps - first))
 
@@ -105,9 +123,20 @@ def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"]
             return total + lax.fori_loop(start, jnp.minimum(start + split_steps, count), next_step, zeros)
 
         total = lax.fori_loop(0, splits // side_by_side, next_split, mosaic.filled((ROWS, height), 0))
-        result.at[side, held, rows].transpose((1, 0))[...] = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
+
+        def store(count: int) -> None:
+            own, sums = (pl.ds(tile * height, count), rows), plgpu.layout_cast(total[:, height - count :], _BY_TOKEN)
+            for array in added:
+                sums += mosaic.load(array.at[own].transpose((1, 0)), _BY_TOKEN)
+            result.at[(side, *own)].transpose((1, 0))[...] = sums
+
+        if tokens % height == 0:
+            return store(height)
+        pl.when(tile < last)(partial(store, height))
+        pl.when(tile == last)(partial(store, tokens % height))
 
     result = jax.ShapeDtypeStruct((side_by_side, tokens, outputs), jnp.float32)
     grid = {"split": side_by_side, "outputs": outputs // ROWS, "tokens": len(owners)}
     scratch = [buffers, plgpu.Barrier(num_arrivals=len(terms) + len(arrays), num_barriers=stages)]
-    return reduce(jnp.add, mosaic.launch(matmul, mode, result, grid, scratch)(owners, terms, arrays))
+    product = reduce(jnp.add, mosaic.launch(matmul, mode, result, grid, scratch)(owners, terms, arrays, inside))
+    return product if plus is None or inside else product + rounded(plus)

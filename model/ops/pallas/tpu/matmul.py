@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from jitney.model.ops.pallas.tiles import Mode, slab_reader
+from jitney.model.ops.pallas.tiles import Mode, padded, rounded, slab_reader
 from jitney.model.ops.pallas.tpu import mosaic
 from jitney.model.ops.pallas.tpu.mosaic import LANES, Ref
 from jitney.model.weights.slabs import BLOCK_COLUMNS, SLAB, Slabs
@@ -20,11 +20,21 @@ def tile_height(tokens: int, grouped: bool, mode: Mode) -> int:
     return 32 if grouped else 128
 
 
-@partial(jax.jit, static_argnums=3)
-def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"], mode: Mode) -> Float[Array, "M N"]:
-    """Multiplies each tile of tokens by the matrix that owns it. A tile whose owner is -1 gives zeros."""
+@partial(jax.jit, static_argnums=(4, 5))
+def multiply(
+    x: Float[Array, "M K"],
+    weights: Slabs,
+    owners: Int[Array, "tiles"],
+    plus: Float[Array, "M N"] | None,
+    height: int,
+    mode: Mode,
+) -> Float[Array, "M N"]:
+    """Multiplies each tile of `height` tokens by the matrix that owns it, and adds `plus`. The last may be short.
+
+    The product of a tile whose owner is -1 is zero.
+    """
     (tokens, columns), outputs, coding = x.shape, weights.codes.shape[1], weights.coding
-    height, arrays = tokens // len(owners), jax.tree.leaves(weights)
+    x, arrays = padded(x, height, 1), jax.tree.leaves(weights)
 
     def span(block: Array, size: int) -> pl.Slice | slice:
         return pl.ds(pl.multiple_of(block * size, size), size)
@@ -55,10 +65,10 @@ def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"]
         """A tile that is skipped stays on one block, which is then not copied again."""
         return jnp.maximum(owners[tile], 0), jnp.where(owners[tile] < 0, 0, step), 0
 
-    return mosaic.launch(
+    product = mosaic.launch(
         matmul,
         mode,
-        jax.ShapeDtypeStruct((tokens, outputs), jnp.float32),
+        jax.ShapeDtypeStruct((len(x), outputs), jnp.float32),
         (len(owners), outputs // LANES),
         num_scalar_prefetch=1,
         in_specs=[
@@ -67,4 +77,5 @@ def multiply(x: Float[Array, "M K"], weights: Slabs, owners: Int[Array, "tiles"]
         ],
         out_specs=pl.BlockSpec((height, LANES), lambda tile, step, _: (tile, step)),
         scratch_shapes=[pltpu.VMEM((array.shape[2], LANES), jnp.int32) for array in arrays if coding],
-    )(owners, x if mode.exact else x.astype(jnp.bfloat16), arrays)
+    )(owners, x if mode.exact else x.astype(jnp.bfloat16), arrays)[:tokens]
+    return product if plus is None else product + rounded(plus)
