@@ -11,11 +11,14 @@ docs/accelerators.md explains the columns.
 import argparse
 import functools
 import itertools
+import math
 import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or XLA reports that it finds no driver
@@ -35,7 +38,6 @@ HEADINGS = (
     *("Model", "Weights", "Back end", "Program", "Rows", "Temporary GB", "Moved GB", "Times the least"),
     *("Launches", "In a layer", "Conditionals", "In a layer", "Dynamic loops in a layer"),
 )
-MOST_LAUNCHES = 60  # in a layer with 128 experts
 
 
 class Case(NamedTuple):
@@ -51,6 +53,12 @@ class Case(NamedTuple):
         precision = precision or ("exact" if self.program == "score" else "fast")
         placement = AbsentPlacement.of(platform, self.backend)
         return call_of(_model(self.model, self.weights), placement, self.program, precision, self.rows, 2 * positions)
+
+
+class Limit(NamedTuple):
+    times_the_least: float = math.inf
+    launches: float = math.inf  # in a layer
+    temporary: float = math.inf  # bytes
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,14 @@ def _model(name: str, weights: str) -> jitney.Model:
     return random_model(name, weights) if weights else jitney.load(name, lazy=True)
 
 
+@functools.cache
+def _kernel_folder(model: str) -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory()
+
+
 def measure(case: Case, positions: int, precision: str | None = None, quick: bool = True) -> Measure:
     model, call = _model(case.model, case.weights), case.call("gpu", positions, precision)
-    compiled = call.for_h100(quick)
+    compiled = call.for_h100(quick, Path(_kernel_folder(case.model).name, "kernels"))
     held = min(call.tokens, positions) if case.program in ("prefill", "score") else positions
     cost = Traffic(compiled.as_text(), held, _kernel_shares(model, call, held / (2 * positions))).cost()
     cache = _nbytes((call.state.cache.keys, call.state.cache.values)) * held / (2 * positions)
@@ -116,27 +129,26 @@ def report(case: Case, found: Measure, largest: int = 0) -> None:
         print(f"    {count / 1e9:8.3f} GB  {name}")
 
 
-def limits() -> dict[Case, float | None]:
-    """The most that each step may move, as a multiple of the least. For a mixture its launches count instead."""
-    steps = list(itertools.product(("decode", "speculate"), (1, 32)))
-    # With these types on xla a program spells out its layers, and all of them would take minutes to compile.
-    most: dict[Case, float | None] = {Case("8b/8", "BF16", "xla", *step): 1.3 for step in steps}
-    most[Case("8b/8", "BF16", "xla", "speculate", 32)] = 2.2  # cuBLAS needs a copy of the pages
-    most |= {Case("8b/8", "Q8_0", "xla", program, 1): 1.5 for program in ("decode", "speculate")}
-    most |= {Case("8b", weights, "pallas", *step): 1.3 for weights in WEIGHT_TYPES for step in steps}
-    most[Case("8b", "Q4_K_M", "pallas", "speculate", 32)] = 1.45  # its activations and logits are that much
-    mixtures = [("30b-a3b", "Q4_K_M", "pallas", program) for program in ("decode", "prefill")]
-    mixtures += [("30b-a3b", "Q4_K_M", "xla", "decode"), ("30b-a3b/12", "BF16", "xla", "prefill")]
-    return most | {Case(*case, 1): None for case in mixtures}
+def limits() -> dict[Case, Limit]:
+    """On xla a program spells out its layers, and all of them would take minutes to compile, so its shapes are cut."""
+    steps, programs = list(itertools.product(("decode", "speculate"), (1, 32))), ("decode", "prefill")
+    most = {Case("8b/8", "BF16", "xla", *step): Limit(1.3) for step in steps}
+    most[Case("8b/8", "BF16", "xla", "speculate", 32)] = Limit(2.1)  # cuBLAS needs a copy of the pages
+    most |= {Case("8b/8", "Q8_0", "xla", program, 1): Limit(1.5) for program in ("decode", "speculate")}
+    most[Case("8b/8", "Q8_0", "xla", "prefill", 1)] = Limit(temporary=0.45e9)  # one layer's matrices, unpacked
+    most |= {Case("8b", weights, "pallas", *step): Limit(1.3) for weights in WEIGHT_TYPES for step in steps}
+    for shape, backend in (("30b-a3b", "pallas"), ("30b-a3b/12", "xla")):
+        most |= {Case(shape, "Q4_K_M", backend, program, 1): Limit(launches=60) for program in programs}
+    return most
 
 
-def faults(case: Case, found: Measure, most: float | None) -> Iterator[str]:
-    if not found.cost.in_layers["launches"] or (most and found.times_the_least < 0.9):
+def faults(case: Case, found: Measure, most: Limit) -> Iterator[str]:
+    if not found.cost.in_layers["launches"] or (most.times_the_least < math.inf and found.times_the_least < 0.9):
         yield "the program's text was not understood"
-    if most and found.times_the_least > most:
-        yield f"moves {found.times_the_least:.2f} times the least, where {most} is the limit"
-    if not most and found.in_a_layer("launches") > MOST_LAUNCHES:
-        yield f"has {found.in_a_layer('launches'):.1f} launches in a layer, where {MOST_LAUNCHES} is the limit"
+    figures = found.times_the_least, found.in_a_layer("launches"), found.temporary
+    for name, figure, limit in zip(most._fields, figures, most, strict=True):
+        if figure > limit:
+            yield f"{name.replace('_', ' ')}: {figure:.4g}, where {limit:g} is the limit"
     if found.cost.in_layers["conditionals"] or (case.backend == "pallas" and found.cost.in_layers["dynamic loops"]):
         yield "has a conditional or a dynamic loop in a layer"
 
@@ -159,6 +171,7 @@ def main() -> None:
     if not (given.models or given.limits):
         parser.error("name a model or a shape, or give --limits")
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # or a Mosaic kernel is compiled anew for each caller
     limited = {case: most for case, most in limits().items() if given.limits and case.backend in given.backend}
     named = [
         Case(name, weights, backend, program, rows)

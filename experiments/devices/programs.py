@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -80,10 +81,14 @@ class Call:
     tokens: int  # of a row, in one forward
     options: dict[str, Any]  # the compiler's
 
-    def for_h100(self, quick: bool = True) -> Any:
-        """A `jax.stages.Compiled` that cannot run. Its text and memory analysis are those of XLA's GPU compiler."""
+    def for_h100(self, quick: bool, kernels: Path) -> Any:
+        """A `jax.stages.Compiled` that cannot run. Its text and memory analysis are those of XLA's GPU compiler.
+
+        Programs that name the same file of `kernels` compile those that they share only once.
+        """
+        kept = {"xla_gpu_kernel_cache_file": str(kernels), "xla_gpu_enable_llvm_module_compilation_parallelism": True}
         lowered = self._traced(jax.sharding.SingleDeviceSharding(_h100())).lower()
-        return lowered.compile(self.options | (QUICK if quick else {}))
+        return lowered.compile(self.options | kept | (QUICK if quick else {}))
 
     def for_tpu(self) -> str:
         """The StableHLO, with each kernel lowered to Mosaic. The TPU's own compiler does not run."""

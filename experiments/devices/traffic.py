@@ -5,6 +5,7 @@ for each launch: a sliced or gathered operand by what is taken, and an update in
 of the L2 cache, nor of tiles that read an operand again.
 """
 
+import functools
 import math
 import re
 from collections import Counter
@@ -122,7 +123,7 @@ class Traffic:
         for update in (other for other in inner.values() if other.kind in UPDATES):
             written += size(inner[update.operands[2 if update.kind == "scatter" else 1]].shape) - size(update.shape)
         parameters = (name for name, other in inner.items() if other.kind == "parameter")
-        return round(sum(_needed(inner, name, {}) * size(inner[name].shape) for name in parameters)) + max(written, 0)
+        return round(sum(_needed(inner, name) * size(inner[name].shape) for name in parameters)) + max(written, 0)
 
 
 def _written(each: Instruction) -> int:
@@ -130,16 +131,24 @@ def _written(each: Instruction) -> int:
     return size(re.sub(r", s8\[\d+\]\S*\)$", ")", each.shape) if "__cublas" in each.line else each.shape)
 
 
-def _needed(body: Computation, name: str, known: dict[str, float]) -> float:
+def _needed(body: Computation, name: str) -> float:
     """The share of a value in a fusion that is read. XLA may place a slice after the operations on what it takes."""
-    if name not in known:
-        total, users = 0.0, {user: each for user, each in body.items() if name in each.operands}
+
+    @functools.cache
+    def takers(name: str) -> dict[str, float]:
+        """The slices that the value reaches, each with its share. One that is reached by two ways counts once."""
+        users = {user: each for user, each in body.items() if name in each.operands}
+        found = {} if users else {name: 1.0}
         for user, each in users.items():
-            if each.operands[0] == name and each.kind in SLICES:
-                total += _needed(body, user, known) * size(each.shape) / max(1, size(body[name].shape))
+            if each.operands[0] == name and each.kind in (*SLICES, "pad"):  # a slice may take all that was padded
+                found[user] = share(user) * size(each.shape) / max(1, size(body[name].shape))
             elif each.kind not in UPDATES:
-                total += _needed(body, user, known)
+                found |= takers(user)
             elif each.operands[0] != name:
-                total += 1
-        known[name] = min(total, 1) if users else 1
-    return known[name]
+                found[user] = 1
+        return found
+
+    def share(name: str) -> float:
+        return min(sum(takers(name).values()), 1)
+
+    return share(name)
