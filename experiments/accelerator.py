@@ -3,8 +3,9 @@
     python experiments/accelerator.py
     python experiments/accelerator.py --shape tiny    # tries the script on a CPU
 
-It downloads nothing: the weights are random. Each measurement has a process of its own, so that no two share the
-device's memory or a compiled program. One that fails, or finds the time used up, is reported and the rest go on.
+It downloads nothing: the weights are random. Each measurement has a process of its own, so that no two share a
+compiled program, and each speed has the device to itself. One that fails, or finds the time used up, is reported and
+the rest go on.
 The exit status is 1 unless every check was made and passed. docs/accelerators.md explains the tables.
 """
 
@@ -14,13 +15,18 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 from devices import agreement, speed
 from devices.shapes import WEIGHT_TYPES
 
+from jitney.model.cores import default_threads
+
+LATE = "out of time; --minutes allows more"
 # For each of `agreement`'s distances, what it measures and the most that it may be. TF32 products fail the first two.
 CHECKS = {
     "transformers": ("`exact` against transformers, tiny models", 1e-4),
@@ -37,22 +43,41 @@ class Errands:
         self._deadline = time.monotonic() + 60 * minutes
 
     def run(self, label: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Returns None, and prints why, if there is no result."""
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            try:
-                return pool.submit(function, *arguments).result(max(0, self._deadline - time.monotonic()))
-            except TimeoutError:
-                reason = "out of time; --minutes allows more"
-            except Exception as error:
-                reason = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-            for process in multiprocessing.active_children():
-                process.kill()
-        row(label, f"not measured ({reason})")
-        return None
+        """Returns None, and prints why, if there is no result. Several threads may call it."""
+        result, reason = self._in_a_process(function, arguments) if self._left() else (None, LATE)
+        if reason:
+            row(label, f"not measured ({reason})")
+        return result
+
+    def _left(self) -> float:
+        return max(0, self._deadline - time.monotonic())
+
+    def _in_a_process(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, str]:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(target=_answer, args=(theirs, function, arguments), daemon=True)
+        process.start()
+        theirs.close()
+        try:
+            return ours.recv() if ours.poll(self._left()) else (None, LATE)
+        except EOFError:
+            process.join()
+            return None, f"its process ended with status {process.exitcode}"
+        finally:
+            process.join(self._left())
+            process.kill()
+            process.join()
+
+
+def _answer(pipe: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    try:
+        pipe.send((function(*arguments), ""))
+    except Exception as error:
+        pipe.send((None, f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"))
 
 
 def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(f"| {' | '.join(map(str, cells))} |\n", end="", flush=True)  # in one piece, among threads
 
 
 def heading(*cells: str) -> None:
@@ -61,19 +86,31 @@ def heading(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def check(errands: Errands, shape: str, where: dict[str, Any], processes: int) -> bool:
-    backend = where["backend"]
-    if not (found := errands.run(backend, agreement.agreement, shape, where)):
+def check_all(errands: Errands, shape: str, places: list[dict], processes: int, at_once: int) -> bool:
+    """The checks spend their time compiling and need little memory, so they can share a device."""
+    heading("Back end", "Check", "Found", "Limit", "Result")
+    functions = [agreement.agreement, *[agreement.digest] * (processes - 1)]
+    with mock.patch.dict(os.environ, XLA_PYTHON_CLIENT_PREALLOCATE="false"), ThreadPoolExecutor(at_once) as pool:
+        # The longest first.
+        rounds = [[pool.submit(errands.run, at["backend"], each, shape, at) for at in places] for each in functions]
+        passed = [
+            check(where["backend"], *(future.result() for future in futures))
+            for where, *futures in zip(places, *rounds, strict=True)
+        ]
+    return all(passed)
+
+
+def check(backend: str, found: dict[str, Any] | None, *digests: str | None) -> bool:
+    if not found:
         return False
     passed = []
     for name, (what, most) in CHECKS.items():
         most = 0 if (name, backend) == ("batches", "pallas") else most
         passed.append(found[name] <= most)
         row(backend, what, f"{found[name]:.2g} nats", most, "passed" if passed[-1] else "FAILED")
-    digests = [errands.run(backend, agreement.digest, shape, where) for _ in range(processes - 1)]
     if not all(digests):
         return False
-    results = len({found["digest"], *digests})
+    results, processes = len({found["digest"], *digests}), 1 + len(digests)
     row(backend, f"results of {processes} processes", f"{results} distinct", 1, "passed" if results == 1 else "FAILED")
     return all(passed) and results == 1
 
@@ -107,6 +144,7 @@ def main() -> None:
     parser.add_argument("--backend", nargs="+", choices=("xla", "pallas"), default=["xla", "pallas"])
     parser.add_argument("--mesh", help="such as data=4,model=2")
     parser.add_argument("--processes", type=int, choices=range(2, 11), default=5, help="that must give the same bits")
+    parser.add_argument("--at-once", type=int, help="checks; by default one for every two cores on a GPU, and else 1")
     parser.add_argument("--minutes", type=float, default=9.5, help="after which nothing more is measured")
     given = parser.parse_args()
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # a stored program would hide a compiler that varies
@@ -116,10 +154,12 @@ def main() -> None:
     print(f"{device['kind']}, JAX {version('jax')}, the {given.shape} shape, {work}")
     print(f"A copy moves {device['bandwidth'] / 1e9:,.0f} GB/s, and a matmul does {device['peak'] / 1e12:.3g} TFLOP/s.")
     places = [{"backend": backend, "mesh": given.mesh, "device": device["platform"]} for backend in given.backend]
-    heading("Back end", "Check", "Found", "Limit", "Result")
-    passed = [check(errands, given.shape, where, given.processes) for where in places]
+    # Only one process can open a TPU.
+    shared = device["platform"] == "gpu" and not given.mesh
+    at_once = given.at_once or (max(1, default_threads() // 2) if shared else 1)
+    passed = check_all(errands, given.shape, places, given.processes, at_once)
     time_all(errands, given.shape, work, device, places)
-    sys.exit(0 if all(passed) else 1)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":
