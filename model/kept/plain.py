@@ -33,6 +33,8 @@ def to_plain(value: Any, arrays: list[np.ndarray]) -> Any:
         return ["array", len(arrays) - 1]
     if isinstance(value, np.dtype | type(jnp.float32)):
         return ["dtype", np.dtype(value).name]
+    if _is_record(value) and _record(value.__module__, value.__qualname__) is value:
+        return ["class", value.__module__, value.__qualname__]
     if _is_record(kind) and _record(kind.__module__, kind.__qualname__) is kind:
         own = value._asdict() if hasattr(value, "_asdict") else {f.name: getattr(value, f.name) for f in fields(value)}
         return ["record", kind.__module__, kind.__qualname__, to_plain(own, arrays)]
@@ -45,6 +47,8 @@ def from_plain(plain: Any, arrays: Sequence[np.ndarray]) -> Any:
             return arrays[index]
         case ["dtype", name]:
             return np.dtype(name)
+        case ["class", module, name]:
+            return _record(module, name)
         case ["record", module, name, own]:
             return _record(module, name)(**from_plain(own, arrays))
         case [kind, *items]:

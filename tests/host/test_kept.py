@@ -105,7 +105,7 @@ def test_only_jitney_s_own_records_are_written_and_read():
     class Foreign:
         pass
 
-    for value in (Foreign(), refuse):
+    for value in (Foreign(), Foreign, refuse):
         with pytest.raises(NotPlain):
             to_plain(value, [])
     with pytest.raises(NotPlain):
@@ -120,12 +120,14 @@ def test_every_configuration_is_a_whole_key(path):
 
 
 @needs_native
-def test_programs_are_traced_once_and_give_the_same_bits(folder, monkeypatch):
+@pytest.mark.parametrize("draft", [None, pytest.param("suffix", marks=pytest.mark.exhaustive)])
+def test_programs_are_traced_once_and_give_the_same_bits(draft, folder, monkeypatch):
     model = jitney.load(TINY / "llama" / "model.gguf")
 
-    def run(**options):
+    def run(**settings):
         programs._entry.cache_clear()
-        turn = jitney.Session(model, **options).generate([5, 6, 7], max_tokens=4, ignore_eos=True, logprobs=True)
+        session = jitney.Session(model, draft=draft)
+        turn = session.generate([5, 6, 7], max_tokens=4, ignore_eos=True, logprobs=True, **settings)
         return turn.tokens, turn.token_logprobs
 
     with monkeypatch.context() as patch:
@@ -134,8 +136,10 @@ def test_programs_are_traced_once_and_give_the_same_bits(folder, monkeypatch):
         jax.clear_caches()
         expected = run()  # from JAX's cache, whose programs cannot be serialized again
     assert run() == expected
-    monkeypatch.setattr(Placement, "lower", refuse)
-    assert run() == expected
-    with pytest.raises(AssertionError, match="to be kept"):
-        run(precision="exact")
+    with monkeypatch.context() as patch:
+        patch.setattr(Placement, "lower", refuse)
+        assert run() == expected
+        with pytest.raises(AssertionError, match="to be kept"):
+            run(top_logprobs=1)
+    assert run(top_logprobs=1) == expected  # traced from what a kept program returned
     programs._entry.cache_clear()

@@ -1,5 +1,6 @@
 """Compiled programs that last from one run to the next. JAX's own cache starts after tracing, which takes longer."""
 
+import copyreg
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -16,7 +17,12 @@ from jitney.engine.device.placement import Placement
 from jitney.model.kept.store import remembered
 from jitney.model.ops import library
 
+# Serializing is experimental in JAX, and has broken before. A release that it has not been tried on uses JAX's cache.
+_TRIED = jax.__version_info__ < (0, 13)
 _switching = threading.Lock()
+# JAX 0.12 compares this singleton by identity, so it must be stored by name.
+if (_layout := getattr(jax.core.ShapedArray((), np.float32), "layout", None)) is not None:
+    copyreg.pickle(type(_layout), lambda _: "AutoLayout")
 
 
 def kept_program(
@@ -31,7 +37,7 @@ def kept_program(
         return np.frombuffer(code, np.uint8), results.unflatten([0] * results.num_leaves)
 
     name, found = f"{function.__module__}.{function.__qualname__}", None
-    if placement.keeps_programs and name.startswith("jitney.") and "<" not in name:
+    if _TRIED and placement.keeps_programs and name.startswith("jitney.") and "<" not in name:
         shapes = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), arguments)
         found = remembered((name, static, options, shapes, _compiler(placement.device)), serialized, lambda: None)
     if fresh:
