@@ -60,6 +60,7 @@ class Control:
     proposals: Int[Array, "*B"]
     drafted: Int[Array, "*B"]
     accepted: Int[Array, "*B"]
+    judged: Int[Array, "*B"]  # the proposals that were not copied, which alone decide depth and rests
     depth: Int[Array, "*B"]
     mean: Int[Array, "*B"]  # the moving average of accepted tokens
     yielded: Int[Array, "*B"]  # accepted tokens since the last review
@@ -75,6 +76,7 @@ class Control:
 
         return Control(
             **{name: each(0) for name in ("rounds", "proposals", "drafted", "accepted", "mean", "yielded", "rest")},
+            judged=each(0),
             depth=each(settings.max_draft),
             next_rest=each(Rules.of(settings).first_rest),
             rates=each(0, settings.stats_window),
@@ -90,39 +92,51 @@ class Control:
         return replace(self, rounds=self.rounds + rounds, rest=(self.rest - rounds).clip(0))
 
     def updated(
-        self, rules: Rules, live: Bool[Array, "B"], drafted: Int[Array, "B"], accepted: Int[Array, "B"]
+        self,
+        rules: Rules,
+        live: Bool[Array, "B"],
+        drafted: Int[Array, "B"],
+        accepted: Int[Array, "B"],
+        copied: Bool[Array, "B"] | None = None,
     ) -> "Control":
         """After one round of the `live` rows."""
-        idle = self.idled(live.astype(jnp.int32))
-        proposed = live & (drafted > 0)
-        return jax.tree.map(
-            lambda new, old: jnp.where(proposed.reshape(-1, *[1] * (new.ndim - 1)), new, old),
-            idle._after_proposal(rules, drafted, accepted),
-            idle,
-        )
+        control, proposed = self.idled(live.astype(jnp.int32)), live & (drafted > 0)
+        control = _where(proposed, control._counted(rules, drafted, accepted), control)
+        return _where(proposed if copied is None else proposed & ~copied, control._judged(rules, accepted), control)
 
-    def _after_proposal(self, rules: Rules, drafted: Int[Array, "B"], accepted: Int[Array, "B"]) -> "Control":
-        proposals, yielded, window = self.proposals + 1, self.yielded + accepted, self.rates.shape[1]
-        # Rounding up keeps an average that approaches a whole number from above from ever reaching it.
-        mean = jnp.where(proposals == 1, accepted * _MEAN_UNIT, _ceil(4 * self.mean + accepted * _MEAN_UNIT, 5))
-        review = proposals % rules.yield_rounds == 0
-        poor = review & (yielded < rules.least_yield)
-        longer = jnp.minimum(2 * self.next_rest, rules.longest_rest)
+    def _counted(self, rules: Rules, drafted: Int[Array, "B"], accepted: Int[Array, "B"]) -> "Control":
+        proposals, window = self.proposals + 1, self.rates.shape[1]
         rate = accepted * (RATE_UNIT // jnp.maximum(drafted, 1))
         rates = jnp.where(jnp.arange(window) == self.proposals[:, None] % window, rate[:, None], self.rates)
-        return Control(
-            rounds=self.rounds,
+        return replace(
+            self,
             proposals=proposals,
             drafted=self.drafted + drafted,
             accepted=self.accepted + accepted,
+            rates=rates,
+            stopped=(proposals >= window) & (rates.sum(1) < rules.least_rates),
+        )
+
+    def _judged(self, rules: Rules, accepted: Int[Array, "B"]) -> "Control":
+        judged, yielded = self.judged + 1, self.yielded + accepted
+        # Rounding up keeps an average that approaches a whole number from above from ever reaching it.
+        mean = jnp.where(judged == 1, accepted * _MEAN_UNIT, _ceil(4 * self.mean + accepted * _MEAN_UNIT, 5))
+        review = judged % rules.yield_rounds == 0
+        poor = review & (yielded < rules.least_yield)
+        longer = jnp.minimum(2 * self.next_rest, rules.longest_rest)
+        return replace(
+            self,
+            judged=judged,
             depth=jnp.where(rules.adaptive, jnp.minimum(_ceil(mean, _MEAN_UNIT) + 1, rules.max_draft), self.depth),
             mean=mean,
             yielded=jnp.where(review, 0, yielded),
             rest=jnp.where(poor, self.next_rest, 0),
             next_rest=jnp.where(poor, longer, jnp.where(review, rules.first_rest, self.next_rest)),
-            rates=rates,
-            stopped=(proposals >= window) & (rates.sum(1) < rules.least_rates),
         )
+
+
+def _where(rows: Bool[Array, "B"], new: Control, old: Control) -> Control:
+    return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
 
 
 def _ceil(numerator: Int[Array, "B"], denominator: int) -> Int[Array, "B"]:

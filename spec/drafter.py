@@ -30,6 +30,7 @@ class Draft:
     tokens: Int[Array, "B K"]
     counts: Int[Array, "B"]
     logprobs: Float[Array, "B K V"] | None = None
+    copied: Bool[Array, "B"] | None = None  # the rows whose draft says nothing of the drafter that it stands in for
 
     def unless(self, certain: "Draft") -> "Draft":
         """This draft, but in the rows where there is one that was chosen without chance."""
@@ -38,7 +39,7 @@ class Draft:
             sure = jnp.where(certain.tokens[..., None] == jnp.arange(logprobs.shape[-1]), 0.0, -jnp.inf)
             logprobs = jnp.where(rows[..., None], sure, logprobs)
         counts = jnp.where(rows[:, 0], certain.counts, self.counts)
-        return Draft(jnp.where(rows, certain.tokens, self.tokens), counts, logprobs)
+        return Draft(jnp.where(rows, certain.tokens, self.tokens), counts, logprobs, rows[:, 0])
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ def speculate(
             draft, carry = propose(request, carry)
         proposed = draft.counts
         if forced:  # what a grammar forces is sure to be accepted
-            draft = draft.unless(forced)
+            draft = replace(draft.unless(forced), copied=draft.copied)
         if ops.skips_padding and (watched or carry.draft_state is not None):
             return judge(draft, proposed, carry)
         # A round without a draft gets a pass of its own, one token wide. Even padding that is skipped costs 4% of a
@@ -177,7 +177,8 @@ def speculate(
         # Drafts after a stop token count neither way.
         emitted = longer.lengths - rows.lengths
         drafted = jnp.minimum(proposed, jnp.where(emitted <= accepted, emitted, draft.counts))
-        control = progress.control.updated(progress.rules, ~rows.done, drafted, jnp.minimum(accepted, emitted))
+        kept = jnp.minimum(accepted, emitted)
+        control = progress.control.updated(progress.rules, ~rows.done, drafted, kept, draft.copied)
         state, draft_state = rollback(state, carry.state.lengths + emitted), carry.draft_state
         if draft_state is not None:
             draft_state = rollback(draft_state, jnp.minimum(draft_state.lengths, state.lengths))
@@ -202,6 +203,5 @@ def _proposal(drafter: Drafter, request: Request, state: State | None) -> tuple[
         if found is not None and jnp.shape(found) != wanted:
             raise JitneyError(f"a drafter returned {name} of shape {jnp.shape(found)}, not {wanted}")
     tokens, counts = (jnp.asarray(x, jnp.int32) for x in (draft.tokens, draft.counts))
-    return Draft(
-        tokens, counts.clip(0, request.room if drafter.paces_itself else request.depths), draft.logprobs
-    ), state
+    counts = counts.clip(0, request.room if drafter.paces_itself else request.depths)
+    return Draft(tokens, counts, draft.logprobs, getattr(draft, "copied", None)), state

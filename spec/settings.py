@@ -9,6 +9,7 @@ from jitney.model.errors import JitneyError
 MOST_DRAFT = 15  # with the token before them, one pass verifies 16
 MOST_WINDOW = 2048
 LONGEST_MATCH = 32  # that suffix lookup tells from a longer one
+MOST_COPY = 3 + LONGEST_MATCH // 4  # what that match gives
 _MOST_ROUNDS = 2**24
 _SWITCHES = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
 
@@ -33,7 +34,7 @@ class SpecSettings:
     min_acceptance_rate: float = _setting(0.0, float, 0, 1)
     min_confidence: float = _setting(0.0, float, 0, 1)
     copy_match: int = _setting(0, int, 0, LONGEST_MATCH)  # 0: only "suffix" copies, from a match of one token
-    max_copy: int = _setting(10, int, 1, MOST_DRAFT)
+    max_copy: int = _setting(10, int, 1, MOST_COPY)
     draft_vocab: int = _setting(0, int)  # 0 is all
 
     @staticmethod

@@ -54,8 +54,10 @@ class SuffixLookup(Drafter):
         copied = Draft(tokens.clip(0), counts.astype(jnp.int32))
         if self.fallback is None:
             return copied, state
-        asked, state = self.fallback.propose(replace(request, depths=request.depths * (counts == 0)), state)
-        return replace(asked, counts=asked.counts.clip(0, request.depths)).unless(copied), state
+        left = replace(request, depths=request.depths * (counts == 0), room=request.room * (counts == 0))  # type: ignore[operator]
+        asked, state = self.fallback.propose(left, state)
+        most = left.room if self.fallback.paces_itself else left.depths
+        return replace(asked, counts=asked.counts.clip(0, most)).unless(copied), state
 
 
 class EarlierTurns:

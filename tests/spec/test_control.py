@@ -13,11 +13,12 @@ update = jax.jit(Control.updated)
 
 
 def controls(rounds, **given):
-    """One row's controller after each of `rounds`, which are pairs of tokens drafted and accepted."""
+    """One row's controller after each of `rounds`, which are pairs of tokens drafted and accepted, and
+    may add whether they were copied."""
     settings, found = SpecSettings(**{"stats_window": 4} | given), []
     control = Control.start(settings, (1,))
-    for drafted, accepted in rounds:
-        control = update(control, Rules.of(settings), np.array([True]), np.array([drafted]), np.array([accepted]))
+    for outcome in rounds:
+        control = update(control, Rules.of(settings), np.array([True]), *(np.array([value]) for value in outcome))
         found.append(jax.tree.map(lambda x: np.asarray(x)[0], control))
     return found
 
@@ -45,6 +46,12 @@ def test_rests_double_to_their_limit_and_start_over_after_a_good_window():
     found = controls(rounds, yield_rounds=4, gate_reprobe=2, gate_reprobe_max=5)
     assert [control.rest for control in found] == expected
     assert (found[-1].rounds, found[-1].proposals, found[-1].accepted) == (len(rounds), 24, 13)
+
+
+def test_copied_drafts_count_but_leave_the_depth_and_the_rest_alone():
+    found = controls([(4, 0), (9, 9, True), (1, 1), (9, 0, True), (9, 9, True)], yield_rounds=2, gate_reprobe=5)
+    assert [(control.depth, control.rest) for control in found] == [(1, 0), (1, 0), (2, 5), (2, 4), (2, 3)]
+    assert (found[-1].proposals, found[-1].drafted, found[-1].accepted) == (5, 32, 19)
 
 
 def test_it_stops_only_when_a_full_window_is_under_the_least_rate():

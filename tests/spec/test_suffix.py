@@ -42,6 +42,20 @@ def test_drafts_follow_the_latest_longest_match():
     assert len(set(map(len, expected))) > 5
 
 
+@pytest.mark.parametrize(
+    ("draft", "spec"),
+    [
+        ("suffix", "max_draft=2"),
+        ("suffix", "min_confidence=0.5"),
+        ("lookup", "max_copy=2"),
+        ("lookup", "draft_vocab=9"),
+    ],
+)
+def test_a_setting_that_the_drafter_does_not_read_gets_a_notice(draft, spec):
+    (notice,) = (notice for notice in Session(tiny(), draft=draft, spec=spec).route.notices if "no effect" in notice)
+    assert notice.startswith(spec.partition("=")[0])
+
+
 def test_a_chats_history_is_remembered_once():
     turns = EarlierTurns()
     for turn in (range(100), range(105), range(50), [7, 7]):

@@ -35,11 +35,12 @@ class DraftSource:
         suffix = isinstance(draft, str) and draft == "suffix"
         self.copies = suffix or settings.copy_match > 0
         self.width = max(settings.max_draft * (not suffix), settings.max_copy * self.copies)
+        for name, reason in _idle(draft, self.copies).items():
+            if getattr(settings, name) != getattr(SpecSettings(), name):
+                engine.notify(f"{name} has no effect, since {reason}")
         if isinstance(draft, Model):
             self._add_model(engine, draft)
-        elif settings.draft_vocab:
-            engine.notify("draft_vocab has no effect, since the draft is not a model")
-        if not (suffix or isinstance(draft, Model)):
+        elif not suffix:
             drafter = _drafter_of(engine, draft)
             if drafter.taps:
                 engine.add_watcher(drafter)
@@ -72,6 +73,20 @@ class DraftSource:
             special = filter(draft.tokenizer.is_special, range(count, draft.tokenizer.size))
             draft, self._ids = trimmed(draft, count, list(special))
         engine.add_draft(draft)
+
+
+def _idle(draft: GivenDraft, copies: bool) -> dict[str, str]:
+    """The settings that this draft does not read, and why."""
+    named, idle = draft if isinstance(draft, str) else None, {}
+    if not isinstance(draft, Model):
+        idle["draft_vocab"] = "the draft is not a model"
+    if named in ("lookup", "suffix"):
+        idle["min_confidence"] = "the draft is neither a model nor a head"
+    if named == "suffix":
+        idle["max_draft"] = "max_copy limits suffix's drafts"
+    if not copies:
+        idle["max_copy"] = "nothing is copied without suffix or copy_match"
+    return idle
 
 
 def names_a_model(draft: str) -> bool:
