@@ -35,6 +35,7 @@ def assert_lowers(platform, function, *arguments):
             *[(heads, 1, size, 0, "exact") for heads, size in ((71, 64), (1, 80), (1, 96), (8, 256))],
             (32, 4, 512, 0, "fast"),
             (128, 1, 576, 512, "exact"),
+            (40, 1, 288, 256, "fast"),
         ],
     ),
 )

@@ -1,5 +1,6 @@
 """Paged attention, for decoding, verification and prefill alike."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -122,7 +123,8 @@ def attend(
             walk,
             mosaic.shared((_STAGES, len(parts), QUERIES, key_width), jnp.bfloat16, key_width),
             mosaic.shared((_STAGES, _BLOCK, key_width), dtype, key_width),
-            mosaic.shared((_STAGES, _BLOCK, value_width), dtype, value_width),
+            # A copy's tiles must divide its source, which for latent values is as wide as the keys.
+            mosaic.shared((_STAGES, _BLOCK, value_width), dtype, math.gcd(value_width, pools[1].shape[-1])),
             mosaic.shared((len(parts), _BLOCK, key_width), jnp.bfloat16, key_width) if converts_keys else None,
             mosaic.shared((len(parts), _BLOCK, value_width), jnp.bfloat16, value_width),
             plgpu.Barrier(num_arrivals=copies + len(parts), num_barriers=_STAGES),
