@@ -26,7 +26,7 @@ def test_only_code_that_chooses_or_reports_a_back_end_compares_its_name():
         return any(isinstance(part, ast.Constant) and part.value in BACKENDS for part in ast.walk(node))
 
     comparing = {path for path, node in NODES if isinstance(node, ast.Compare) and names_a_backend(node)}
-    choosing = {"engine/device/placement.py", "engine/device/mesh.py", "checks.py", "cli/options.py", "cli/jobs.py"}
+    choosing = {"engine/device/placement.py", "engine/device/mesh.py", "checks.py", "cli/sessions.py", "cli/jobs.py"}
     assert comparing <= {f"src/jitney/{path}" for path in (*choosing, "receipts.py")} | {"model/training.py"}
     assert "src/jitney/engine/device/placement.py" in comparing
 
