@@ -49,7 +49,7 @@ class SuffixLookup(Drafter):
 
         places = LONGEST_MATCH + start[:, None] + jnp.arange(request.width)
         tokens = jnp.take_along_axis(text, places, axis=1, mode="fill", fill_value=GAP)
-        depths = jnp.minimum(match + 1, 3 + match // 4).clip(0, self.most) * (match >= self.least_match)
+        depths = jnp.minimum(2 * match - 1, 3 + match // 4).clip(0, self.most) * (match >= self.least_match)
         counts = jnp.minimum(jnp.cumprod(tokens != GAP, axis=1).sum(1), jnp.minimum(depths, request.room))  # type: ignore[arg-type]
         copied = Draft(tokens.clip(0), counts.astype(jnp.int32))
         if self.fallback is None:

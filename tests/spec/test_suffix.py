@@ -24,7 +24,7 @@ def searched(earlier, own, most):
             match += 1
         best = max(best, (match, start))
     following = [*text[best[1] :], GAP]
-    return following[: min(best[0] and best[0] + 1, 3 + best[0] // 4, most, following.index(GAP))]
+    return following[: min(best[0] and 2 * best[0] - 1, 3 + best[0] // 4, most, following.index(GAP))]
 
 
 def test_drafts_follow_the_latest_longest_match():
@@ -54,6 +54,14 @@ def test_drafts_follow_the_latest_longest_match():
 def test_a_setting_that_the_drafter_does_not_read_gets_a_notice(draft, spec):
     (notice,) = (notice for notice in Session(tiny(), draft=draft, spec=spec).route.notices if "no effect" in notice)
     assert notice.startswith(spec.partition("=")[0])
+
+
+@needs_native
+@pytest.mark.parametrize(("spec", "rows", "gated"), [(None, 1, False), (None, 2, True), ("throughput_gate=1", 1, True)])
+def test_one_rows_copies_are_gated_only_on_request(spec, rows, gated):
+    session = Session(tiny(), draft="suffix", spec=spec)
+    gate = session._engine.step("fast", lambda runner: session._speculator._gate(runner, dict.fromkeys(range(rows))))
+    assert (gate is not None) == gated
 
 
 def test_a_chats_history_is_remembered_once():

@@ -70,7 +70,7 @@ class Placement:
 
     @property
     def keeps_programs(self) -> bool:
-        """Whether traced programs are kept for later runs. They are exported for one CPU device."""
+        """Whether compiled programs are kept for later runs, which works for one CPU device."""
         return type(self) is Placement and self.backend == "native"
 
     def ops(self, precision: Precision) -> Ops:

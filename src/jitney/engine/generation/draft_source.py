@@ -33,6 +33,7 @@ class DraftSource:
         self._ids: np.ndarray | None = None  # that a draft model has been trimmed to
         self.limit = engine.context  # the longest text that the drafter can continue
         suffix = isinstance(draft, str) and draft == "suffix"
+        self.only_copies = suffix
         self.copies = suffix or settings.copy_match > 0
         self.width = max(settings.max_draft * (not suffix), settings.max_copy * self.copies)
         for name, reason in _idle(draft, self.copies).items():

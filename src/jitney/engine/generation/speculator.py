@@ -101,7 +101,9 @@ class Speculator:
         harmless, wanted = as_plain and runner.ops.shape_invariant, self._settings.throughput_gate
         if wanted and not harmless:
             self._engine.notify(TIMED_TEXT)
-        acts = harmless if wanted is None else wanted
+        # One row's copies cost little, and what they yield changes with the text sooner than a gate can learn it.
+        free = self._source.only_copies and len(running) == 1
+        acts = harmless and not free if wanted is None else wanted
         return self._gates[runner.placement.name, len(running)] if acts else None
 
     def _progress(self, bursts: Bursts, runner: Runner, running: Running) -> Progress:
