@@ -2,6 +2,7 @@
 
     python experiments/deviceless.py 8b --weights BF16 Q4_K_M --backend xla pallas --rows 1 32
     python experiments/deviceless.py model.gguf --tpu
+    python experiments/deviceless.py 8b --mesh data=2,model=2
     python experiments/deviceless.py --limits
 
 It needs XLA's GPU compiler and no driver: `make deviceless` installs that, and checks the limits.
@@ -24,19 +25,20 @@ from typing import Any, NamedTuple
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or XLA reports that it finds no driver
 
 import jax
-from devices.programs import PROGRAMS, AbsentPlacement, Call, call_of
+from devices.programs import PROGRAMS, Call, absent, call_of
 from devices.shapes import SHAPES, WEIGHT_TYPES, random_model
 from devices.traffic import Cost, Traffic
 
 import jitney
+from jitney.engine.device.mesh import mesh_shape
 from jitney.model.weights.packed import Packed
 from jitney.model.weights.unread import stored_bytes
 
 BACKENDS = ("xla", "pallas")
 ROWS = {"prefill": [1], "decode": [1, 32], "speculate": [1, 32], "score": [16]}
 HEADINGS = (
-    *("Model", "Weights", "Back end", "Program", "Rows", "Temporary GB", "Moved GB", "Times the least"),
-    *("Launches", "In a layer", "Conditionals", "In a layer", "Dynamic loops in a layer"),
+    *("Model", "Weights", "Back end", "Program", "Rows", "Mesh", "Temporary GB", "Moved GB", "Times the least"),
+    *("Sent MB", "Launches", "In a layer", "Conditionals", "In a layer", "Dynamic loops in a layer"),
 )
 
 
@@ -47,11 +49,12 @@ class Case(NamedTuple):
     weights: str
     backend: str
     program: str
-    rows: int
+    rows: int  # of each copy of the model
+    mesh: str = ""
 
     def call(self, platform: str, positions: int, precision: str | None = None) -> Call:
         precision = precision or ("exact" if self.program == "score" else "fast")
-        placement = AbsentPlacement.of(platform, self.backend)
+        placement = absent(platform, self.backend, self.mesh or None)
         return call_of(_model(self.model, self.weights), placement, self.program, precision, self.rows, 2 * positions)
 
 
@@ -59,11 +62,12 @@ class Limit(NamedTuple):
     times_the_least: float = math.inf
     launches: float = math.inf  # in a layer
     temporary: float = math.inf  # bytes
+    sent: float = math.inf  # bytes
 
 
 @dataclass(frozen=True)
 class Measure:
-    """`least` is the bytes of the stored weights and of the cache that the rows hold."""
+    """`least` is the bytes of the stored weights and of the cache that the rows hold, on one device."""
 
     temporary: int
     cost: Cost
@@ -94,7 +98,7 @@ def measure(case: Case, positions: int, precision: str | None = None, quick: boo
     held = min(call.tokens, positions) if case.program in ("prefill", "score") else positions
     cost = Traffic(compiled.as_text(), held, _kernel_shares(model, call, held / (2 * positions))).cost()
     cache = _nbytes((call.state.cache.keys, call.state.cache.values)) * held / (2 * positions)
-    least = stored_bytes(model.weights) + cache
+    least = stored_bytes(model.weights) / (mesh_shape(case.mesh)[1] if case.mesh else 1) + cache
     layers = model.config.layers - (case.program == "prefill")  # which needs only the last layer's keys and values
     return Measure(compiled.memory_analysis().temp_size_in_bytes, cost, least, layers)
 
@@ -102,31 +106,35 @@ def measure(case: Case, positions: int, precision: str | None = None, quick: boo
 def _kernel_shares(model: jitney.Model, call: Call, held: float) -> Callable[[int], float]:
     """A kernel reads one layer: of a pool the pages that are held, and of a mixture the experts that can be chosen."""
     shares = {
-        _nbytes(pool): held / len(pool) for pool in (*call.state.cache.keys.values(), *call.state.cache.values.values())
+        _nbytes(pool): held / pool.shape[0] for pool in jax.tree.leaves((call.state.cache.keys, call.state.cache.values))
     }
     chosen = max(getattr(spec.feed_forward, "chosen", 0) for spec in model.config.layer_specs)
-    pairs = chosen * call.tokens * len(call.state.lengths)
+    pairs = chosen * call.tokens * len(call.state.lengths) // call.state.replicas
     for weight in jax.tree.leaves(call.weights, is_leaf=lambda node: isinstance(node, Packed)):
         if isinstance(weight, Packed):
             experts = min(1, pairs / weight.shape[0]) if pairs and len(weight.shape) == 3 else 1
-            shares |= {_nbytes(array): experts / len(array) for array in jax.tree.leaves(weight.parts)}
+            shares |= {_nbytes(array): experts / array.shape[0] for array in jax.tree.leaves(weight.parts)}
     return lambda size: shares.get(size, 1)
 
 
 def _nbytes(arrays: Any) -> int:
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+    """On one device."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def report(case: Case, found: Measure, largest: int = 0) -> None:
     totals = found.cost.totals
     cells = (
         *(*case, f"{found.temporary / 1e9:.2f}", f"{found.cost.moved.total() / 1e9:.2f}"),
-        *(f"{found.times_the_least:.2f}", totals["launches"], f"{found.in_a_layer('launches'):.0f}"),
+        *(f"{found.times_the_least:.2f}", f"{found.cost.shared.total() / 1e6:.1f}"),
+        *(totals["launches"], f"{found.in_a_layer('launches'):.0f}"),
         *(totals["conditionals"], *(f"{found.in_a_layer(what):.2g}" for what in ("conditionals", "dynamic loops"))),
     )
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     for name, count in found.cost.moved.most_common(largest):
         print(f"    {count / 1e9:8.3f} GB  {name}")
+    for name, count in found.cost.shared.most_common(largest):
+        print(f"    {count / 1e6:8.3f} MB sent  {name}")
 
 
 def limits() -> dict[Case, Limit]:
@@ -145,7 +153,7 @@ def limits() -> dict[Case, Limit]:
 def faults(case: Case, found: Measure, most: Limit) -> Iterator[str]:
     if not found.cost.in_layers["launches"] or (most.times_the_least < math.inf and found.times_the_least < 0.9):
         yield "the program's text was not understood"
-    figures = found.times_the_least, found.in_a_layer("launches"), found.temporary
+    figures = found.times_the_least, found.in_a_layer("launches"), found.temporary, found.cost.shared.total()
     for name, figure, limit in zip(most._fields, figures, most, strict=True):
         if figure > limit:
             yield f"{name.replace('_', ' ')}: {figure:.4g}, where {limit:g} is the limit"
@@ -161,6 +169,7 @@ def main() -> None:
     add("--backend", nargs="+", choices=BACKENDS, default=BACKENDS)
     add("--program", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     add("--rows", nargs="+", type=int, help=f"by default {ROWS}")
+    add("--mesh", default="", help="of H100s, such as data=2,model=2. Rows are each copy's, and figures each device's")
     add("--positions", type=int, default=2048, help="that a decoding row holds, with room for twice that")
     add("--precision", choices=("exact", "fast"), help="by default exact for scoring, and else fast")
     add("--largest", type=int, default=0, metavar="N", help="list the N operations that move most")
@@ -171,10 +180,11 @@ def main() -> None:
     if not (given.models or given.limits):
         parser.error("name a model or a shape, or give --limits")
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", math.prod(mesh_shape(given.mesh)) if given.mesh else 1)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or a Mosaic kernel is compiled anew for each caller
     limited = {case: most for case, most in limits().items() if given.limits and case.backend in given.backend}
     named = [
-        Case(name, weights, backend, program, rows)
+        Case(name, weights, backend, program, rows, given.mesh)
         for name in given.models
         for weights in (given.weights if name in SHAPES else [""])
         for backend, program in itertools.product(given.backend, given.program)

@@ -2,28 +2,30 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jitney
 from jitney.decode.loop import decode, prefill
 from jitney.decode.scoring import teacher_force
+from jitney.engine.device.mesh import MeshPlacement, mesh_shape
 from jitney.engine.device.placement import Placement
 from jitney.engine.generation.job import Job
 from jitney.engine.generation.rows import rows_of
 from jitney.model.files.checkpoint import Tensor
 from jitney.model.files.tensor_types import row_bytes, stored_dtype
-from jitney.model.state import State
+from jitney.model.ops.mesh import cache_specs
+from jitney.model.state import Cache, State
 from jitney.model.weights.layouts import PANEL
 from jitney.model.weights.pack import pack
 from jitney.model.weights.packed import Packed
+from jitney.model.weights.sharding import DATA, MODEL, Divided, divide
 from jitney.model.weights.unread import Unread
 from jitney.spec import PromptLookup
 from jitney.spec.loop import Progress, ring_for, speculate
@@ -58,28 +60,59 @@ gpu_device_info {
 class AbsentPlacement(Placement):
     """Chooses the back end's operations, layouts and options as for a real device, and sends nothing."""
 
-    @staticmethod
-    def of(platform: str, backend: str) -> "AbsentPlacement":
-        return AbsentPlacement(SimpleNamespace(platform=platform, compute_capability="9.0"), backend, 1)
-
     def put_matrix(self, weight: Packed, module: str) -> Any:
         shapes = _packed_shapes(weight) if isinstance(weight, Unread) else weight
         return jax.eval_shape(functools.partial(super().put_matrix, module=module), shapes)
+
+    def sharding(self, node: Any) -> Any:
+        """That of an array, or a tree of them for a `Divided` weight or a `Cache`."""
+        device = jax.sharding.SingleDeviceSharding(*_h100s(1)) if self.device.platform == "gpu" else None
+        return jax.tree.map(lambda _: device, node)
+
+    def trace(self, function: Any, static: tuple[Any, ...], arguments: tuple[Any, ...], **options: Any) -> Any:
+        return function.trace(*static, *arguments, **options)
 
     def _send(self, arrays: Any) -> Any:
         return arrays
 
 
+class AbsentMesh(AbsentPlacement, MeshPlacement):
+    trace = MeshPlacement.trace
+
+    def sharding(self, node: Any) -> Any:
+        specs = cache_specs(self.mesh, node) if isinstance(node, Cache) else getattr(node, "specs", PartitionSpec)()
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
+
+    def _send_matrix(self, weight: Packed, module: str) -> Packed:
+        return divide(weight, module, self.mesh)
+
+
+@functools.cache
+def absent(platform: str, backend: str, mesh: str | None) -> AbsentPlacement:
+    """A mesh of TPUs is lowered for as one of CPUs, of which JAX must have enough."""
+    device = _Device(platform)
+    if mesh is None:
+        return AbsentPlacement(device, backend, 1)
+    shape = mesh_shape(mesh)
+    devices = _h100s(math.prod(shape)) if platform == "gpu" else jax.devices("cpu")[: math.prod(shape)]
+    return AbsentMesh(device, backend, 1, Mesh(np.reshape(devices, shape), (DATA, MODEL)))
+
+
+@dataclass(frozen=True)
+class _Device:
+    platform: str
+    compute_capability: str = "9.0"
+
+
 @dataclass(frozen=True)
 class Call:
-    """A program as a function of the weights, the state, which it consumes, and its other arrays."""
+    """A program with its arguments, of which only the shapes and shardings exist."""
 
-    function: Callable[..., Any]
+    placement: AbsentPlacement
+    traced: Any
     weights: Any
     state: State
-    inputs: tuple[Any, ...]
     tokens: int  # of a row, in one forward
-    options: dict[str, Any]  # the compiler's
 
     def for_h100(self, quick: bool, kernels: Path) -> Any:
         """A `jax.stages.Compiled` that cannot run. Its text and memory analysis are those of XLA's GPU compiler.
@@ -87,42 +120,49 @@ class Call:
         Programs that name the same file of `kernels` compile those that they share only once.
         """
         kept = {"xla_gpu_kernel_cache_file": str(kernels), "xla_gpu_enable_llvm_module_compilation_parallelism": True}
-        lowered = self._traced(jax.sharding.SingleDeviceSharding(_h100())).lower()
-        return lowered.compile(self.options | kept | (QUICK if quick else {}))
+        return self.traced.lower().compile(self.placement.compiler_options | kept | (QUICK if quick else {}))
 
     def for_tpu(self) -> str:
         """The StableHLO, with each kernel lowered to Mosaic. The TPU's own compiler does not run."""
-        return self._traced(None).lower(lowering_platforms=("tpu",)).as_text()
-
-    def _traced(self, sharding: Any) -> Any:
-        arguments = self.weights, self.state, *self.inputs
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
-        return jax.jit(self.function, donate_argnums=1).trace(*shapes)
+        return self.traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
-def call_of(model: jitney.Model, placement: Placement, program: str, precision: Any, rows: int, room: int) -> Call:
-    """With the shapes that a session gives it. Each row has pages for `room` positions, and chooses greedily."""
-    network, ops, tokens = model.network(), placement.ops(precision), min(placement.pass_tokens, room)
-    ring = ring_for(DRAFTS) if program == "speculate" else 1
+def call_of(
+    model: jitney.Model, placement: AbsentPlacement, program: str, precision: Any, rows: int, room: int
+) -> Call:
+    """With the shapes that a session gives it. Each copy of the model has `rows`, with pages for `room` positions.
+
+    They choose greedily.
+    """
+    network, ops, replicas = model.network(), placement.ops(precision), placement.replicas
+    tokens, ring = min(placement.pass_tokens // replicas, room), ring_for(DRAFTS) if program == "speculate" else 1
+    options, head_chunk, rows = {}, max(1, tokens // rows), rows * replicas
     state = jax.eval_shape(lambda: State.empty(network.state_spec, rows, room, ops.cache_dtype, ring))
     counts, steps = np.zeros(rows, np.int32), np.int32(1)
     if program == "prefill":
         function, inputs = prefill, (np.zeros((rows, tokens), np.int32), counts)
     elif program == "score":
-        function = functools.partial(teacher_force, chunk=tokens, head_chunk=max(1, tokens // rows))
-        inputs = np.zeros((rows, tokens + 1), np.int32), counts, counts
+        function, inputs = teacher_force, (np.zeros((rows, tokens + 1), np.int32), counts, counts)
+        options = {"chunk": tokens, "head_chunk": head_chunk}
     elif program == "decode":
         function, inputs, tokens = decode, (_rows(model, rows, room), steps), 1
     else:
-        function, tokens = functools.partial(speculate, width=DRAFTS), DRAFTS + 1
+        function, options, tokens = speculate, {"width": DRAFTS}, DRAFTS + 1
         inputs = None, PromptLookup(), Progress.start(_rows(model, rows, room), SpecSettings()), steps
-    weights = _placed(model, placement.device.platform, placement.backend)
-    return Call(functools.partial(function, network, ops), weights, state, inputs, tokens, placement.compiler_options)
+
+    def abstract(node: Any) -> Any:
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), node, placement.sharding(node)
+        )
+
+    arguments = _placed(model, placement), replace(state, replicas=replicas), *inputs
+    arguments = jax.tree.map(abstract, arguments, is_leaf=lambda node: isinstance(node, Cache | Divided))
+    return Call(placement, placement.trace(function, (network, ops), arguments, **options), *arguments[:2], tokens)
 
 
 @functools.cache
-def _placed(model: jitney.Model, platform: str, backend: str) -> Any:
-    return AbsentPlacement.of(platform, backend).put(model.weights)
+def _placed(model: jitney.Model, placement: Placement) -> Any:
+    return placement.put(model.weights)
 
 
 def _rows(model: jitney.Model, rows: int, room: int) -> Any:
@@ -146,5 +186,5 @@ def _packed_shapes(weight: Unread) -> Packed:
 
 
 @functools.cache
-def _h100() -> Any:
-    return topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices[0]
+def _h100s(count: int) -> list[Any]:
+    return topologies.get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{count}").devices

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all", "add-dependency"}
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-", "reduce-scatter")
 SLICES, UPDATES = ("dynamic-slice", "slice", "gather"), ("scatter", "dynamic-update-slice")
 
 
@@ -44,6 +45,7 @@ class Cost:
     """`in_layers` counts the launches, conditionals and dynamic loops of all the layers together."""
 
     moved: Counter[str] = field(default_factory=Counter)  # bytes, by what moves them
+    shared: Counter[str] = field(default_factory=Counter)  # the bytes that a device gives its collectives
     totals: Counter[str] = field(default_factory=Counter)
     in_layers: Counter[str] = field(default_factory=Counter)
 
@@ -104,10 +106,17 @@ class Traffic:
                 cost.add(self.cost(*each.called("to_apply"), inside))
             elif each.kind not in FREE and not each.kind.endswith("-done"):
                 cost.note("launches", inside)
-                cost.moved[f"{each.scope.rpartition('/Layer/')[2][-70:] or each.kind}"] += self._moved(body, each)
+                label = each.scope.rpartition("/Layer/")[2][-70:] or each.kind
+                cost.moved[label] += self._moved(body, each)
+                if self._is_collective(each):
+                    cost.shared[label] += sum(size(body[name].shape) for name in each.operands)
         # A burst takes one turn. A speculative round takes either its pass with drafts or the one without.
         cost.add(max(forwards, key=lambda turn: turn.moved.total(), default=Cost()))
         return cost
+
+    def _is_collective(self, each: Instruction) -> bool:
+        wrapped = self._program[each.called("calls")[0]].values() if each.kind == "async-start" else [each]
+        return any(inner.kind.startswith(COLLECTIVES) for inner in wrapped)
 
     def _has_layers(self, name: str) -> bool:
         return any(each.in_layer for each in self._program[name].values())

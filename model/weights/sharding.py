@@ -47,10 +47,15 @@ class Divided(Packed):
         return Packed(self.parts, tuple(shape), self.places, self.layer)
 
 
-def distribute(weight: Packed, module: str, mesh: Mesh) -> Divided:
-    """Sends each of this process's devices its own piece of the weight of `module`, such as "ffn_down"."""
+def divide(weight: Packed, module: str, mesh: Mesh) -> Divided:
+    """Chooses the cut for the weight of `module`, such as "ffn_down"."""
     cut = _cut(weight, mesh.shape[MODEL], by_columns=bool(_WRITES_THE_STREAM.fullmatch(module)))
-    divided = Divided(weight.parts, weight.shape, weight.places, weight.layer, weight.order, cut)
+    return Divided(weight.parts, weight.shape, weight.places, weight.layer, weight.order, cut)
+
+
+def distribute(weight: Packed, module: str, mesh: Mesh) -> Divided:
+    """Sends each of this process's devices its own piece."""
+    divided = divide(weight, module, mesh)
     return jax.tree.map(lambda array, spec: send(array, mesh, spec), divided, divided.specs())
 
 

@@ -46,6 +46,9 @@ class MeshPlacement(Placement):
         return MeshOps(precision, local.accelerator, local=local, mesh=self.mesh)
 
     def lower(self, function: Any, static: tuple[Hashable, ...], arguments: tuple[Any, ...], **options: Any) -> Any:
+        return self.trace(function, static, arguments, **options).lower()
+
+    def trace(self, function: Any, static: tuple[Hashable, ...], arguments: tuple[Any, ...], **options: Any) -> Any:
         """A cache leaves a program divided as it came. Other results are gathered, so that every process has them."""
         everywhere = NamedSharding(self.mesh, PartitionSpec())
 
@@ -58,10 +61,10 @@ class MeshPlacement(Placement):
         donated = [any(leaf.donated for leaf in jax.tree.leaves(argument)) for argument in traced.args_info[0]]
         return jax.jit(
             lambda *given: function(*static, *given, **options),
-            in_shardings=jax.tree.map(lambda x: x.sharding if isinstance(x, jax.Array) else everywhere, arguments),
+            in_shardings=jax.tree.map(lambda x: getattr(x, "sharding", everywhere), arguments),
             out_shardings=jax.tree.map(returned, traced.out_info, is_leaf=lambda node: isinstance(node, Cache)),
             donate_argnums=[index for index, given in enumerate(donated) if given],
-        ).lower(*arguments)
+        ).trace(*arguments)
 
     def _send(self, arrays: Any) -> Any:
         return send(arrays, self.mesh, PartitionSpec())
@@ -72,7 +75,7 @@ class MeshPlacement(Placement):
 
 def place_on_mesh(mesh: str, device: Any, backend: str, threads: int | None) -> MeshPlacement:
     """`mesh` is like "data=4,model=2". An axis that it leaves out has size 1."""
-    shape = _shape(mesh)
+    shape = mesh_shape(mesh)
     if backend == "native":
         raise JitneyError("a mesh needs the xla or the pallas back end: the native one runs on a single device")
     if isinstance(device, jax.Device):
@@ -100,7 +103,7 @@ def sends_weights(device: Any, mesh: str | None) -> bool:
     return mesh is not None or getattr(kind, "platform", kind) != "cpu"
 
 
-def _shape(mesh: str) -> tuple[int, int]:
+def mesh_shape(mesh: str) -> tuple[int, int]:
     axes = [re.fullmatch(rf"\s*({DATA}|{MODEL})\s*=\s*([1-9][0-9]{{0,8}})\s*", axis) for axis in str(mesh).split(",")]
     sizes = {axis[1]: int(axis[2]) for axis in axes if axis}
     if len(sizes) != len(axes):
