@@ -106,7 +106,8 @@ def measure(case: Case, positions: int, precision: str | None = None, quick: boo
 def _kernel_shares(model: jitney.Model, call: Call, held: float) -> Callable[[int], float]:
     """A kernel reads one layer: of a pool the pages that are held, and of a mixture the experts that can be chosen."""
     shares = {
-        _nbytes(pool): held / pool.shape[0] for pool in jax.tree.leaves((call.state.cache.keys, call.state.cache.values))
+        _nbytes(pool): held / pool.shape[0]
+        for pool in jax.tree.leaves((call.state.cache.keys, call.state.cache.values))
     }
     chosen = max(getattr(spec.feed_forward, "chosen", 0) for spec in model.config.layer_specs)
     pairs = chosen * call.tokens * len(call.state.lengths) // call.state.replicas
@@ -144,7 +145,10 @@ def limits() -> dict[Case, Limit]:
     most[Case("8b/8", "BF16", "xla", "speculate", 32)] = Limit(2.1)  # cuBLAS needs a copy of the pages
     most |= {Case("8b/8", "Q8_0", "xla", program, 1): Limit(1.5) for program in ("decode", "speculate")}
     most[Case("8b/8", "Q8_0", "xla", "prefill", 1)] = Limit(temporary=0.45e9)  # one layer's matrices, unpacked
+    most[Case("8b/head", "Q8_0", "xla", "speculate", 1)] = Limit(temporary=0.1e9)  # the head is not unpacked
     most |= {Case("8b", weights, "pallas", *step): Limit(1.3) for weights in WEIGHT_TYPES for step in steps}
+    for backend in BACKENDS:  # only activations cross
+        most[Case("8b/8", "BF16", backend, "decode", 8, "data=2,model=2")] = Limit(1.3, sent=2e6)
     for shape, backend in (("30b-a3b", "pallas"), ("30b-a3b/12", "xla")):
         most |= {Case(shape, "Q4_K_M", backend, program, 1): Limit(launches=60) for program in programs}
     return most

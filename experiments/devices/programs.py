@@ -152,7 +152,9 @@ def call_of(
 
     def abstract(node: Any) -> Any:
         return jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), node, placement.sharding(node)
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            node,
+            placement.sharding(node),
         )
 
     arguments = _placed(model, placement), replace(state, replicas=replicas), *inputs

@@ -39,6 +39,7 @@ SHAPES = {
     "8b": _config(128256, 4096, 32, (32, 8, 128), FeedForward(14336, "silu")),  # Llama 3's
     # An eighth of that one's layers and vocabulary, and so of all that a step moves.
     "8b/8": _config(16032, 4096, 4, (32, 8, 128), FeedForward(14336, "silu")),
+    "8b/head": _config(128256, 4096, 1, (32, 8, 128), FeedForward(14336, "silu")),  # one layer, and all the rest
     "30b-a3b": _config(151936, 2048, 48, (32, 4, 128), Mixture(128, 8, 768, "silu")),  # Qwen3's
     "30b-a3b/12": _config(12656, 2048, 4, (32, 4, 128), Mixture(128, 8, 768, "silu")),
 }

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from jitney.model.weights.packed import Matrix
 
+UNPACKED_VALUES = 2**29  # of the experts that an accelerator multiplies at once
+
 
 def through_experts(
     multiply: Callable[[Array, Matrix, Array], Array],
@@ -31,8 +33,11 @@ def through_experts(
         def one(tile: tuple[Array, Array]) -> Array:
             return multiply(tile[0], weight, tile[1])
 
-        # A CPU takes the tiles in turn, so that one expert at a time is unpacked.
-        return jax.vmap(one)((tiles, owners)) if accelerator else lax.map(one, (tiles, owners))
+        # Each tile unpacks its expert. A CPU takes them in turn.
+        at_once = max(1, UNPACKED_VALUES // math.prod(weight.shape[1:])) if accelerator else None
+        if at_once and len(tiles) <= at_once:
+            return jax.vmap(one)((tiles, owners))
+        return lax.map(one, (tiles, owners), batch_size=at_once)
 
     height = pairs // count
     if height <= 2:  # as in decoding, where sorting would not leave fewer tiles than pairs

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jitney.model.weights.unread import Unread
 
 # Up to this many rows, summing products as the weights are decoded is quicker than writing the matrix out for a dot.
 FUSED_ROWS = 8
+FUSED_PAIRS = 2**30  # of products, in one kernel. With more, as of a large vocabulary, XLA writes the matrix out
 
 Product = Callable[[str, Array, Array], Array]  # an einsum
 
@@ -33,13 +35,21 @@ def multiply(
         part, _ = lax.optimization_barrier((part, lax.stop_gradient(x)))
     index = [_layer(weight)] if expert is None else [_layer(weight), expert]
     rows, columns = weight.shape[-2:]
-    matrix = slabs.values(jax.tree.map(lambda stack: _taken(stack, index), part))[:rows, :columns]
+    stored = jax.tree.map(lambda stack: _taken(stack, index), part)
+
+    def matrix(start: int, end: int) -> Float[Array, "_ K"]:
+        return slabs.values(jax.tree.map(lambda array: array[start:end], stored))[:, :columns]
+
+    def summed(start: int, end: int) -> Float[Array, "M _"]:
+        piece = matrix(start, end)
+        return jnp.stack(_sums_in_pairs([row * piece for row in x.reshape(-1, columns)], axis=1))
+
     # The vendor's library reads plain floats where they lie, and only a single row is better off without it.
-    most = 1 if part.coding is None and expert is None else FUSED_ROWS
-    if accelerator and math.prod(x.shape[:-1]) <= most:
-        sums = _sums_in_pairs([row * matrix for row in x.reshape(-1, columns)], axis=1)
-        return jnp.stack(sums).reshape(*x.shape[:-1], rows)
-    return product("...k,nk->...n", x, matrix)
+    tokens, most = math.prod(x.shape[:-1]), 1 if part.coding is None and expert is None else FUSED_ROWS
+    if accelerator and tokens <= most:
+        starts = range(0, rows, FUSED_PAIRS // (columns * -(-tokens // 2)))
+        return jnp.hstack([summed(*piece) for piece in pairwise([*starts, rows])]).reshape(*x.shape[:-1], rows)
+    return product("...k,nk->...n", x, matrix(0, rows))
 
 
 def look_up(table: Matrix, ids: Int[Array, "*shape"]) -> Float[Array, "*shape K"]:

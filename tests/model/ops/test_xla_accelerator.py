@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from jitney.model.ops import xla_experts, xla_matmul
 from jitney.model.ops.base import Place
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import PAGE, PoolSpec, State, StateSpec, live_mask
@@ -24,7 +25,10 @@ def normal(*shape, seed=0):
 
 
 @pytest.mark.parametrize(("types", "columns"), [(("Q8_0", "Q5_0"), 96), (("BF16", "BF16"), 7)])
-def test_products_and_embeddings_of_each_layer(types, columns):
+def test_products_and_embeddings_of_each_layer(types, columns, monkeypatch):
+    monkeypatch.setattr(
+        xla_matmul, "FUSED_PAIRS", 3 * 24 * columns
+    )  # five rows take two pieces, as of a large vocabulary
     tensors = [random_tensor(kind, (40, columns), seed=seed) for seed, kind in enumerate(types)]
     weight, x, ids = OPS.lay_out(pack(tensors)), normal(1, 9, columns), np.array([[39, 0, 17]])
 
@@ -41,7 +45,8 @@ def test_products_and_embeddings_of_each_layer(types, columns):
 
 
 @pytest.mark.parametrize("tokens", [2, 13, 40])  # a tile for each pair, low tiles and high ones
-def test_experts_however_the_tokens_fall(tokens):
+def test_experts_however_the_tokens_fall(tokens, monkeypatch):
+    monkeypatch.setattr(xla_experts, "UNPACKED_VALUES", 4 * 24 * 32)  # all the tiles of two tokens, and not of more
     tensor, x = random_tensor("BF16", (5, 24, 32)), normal(1, tokens, 32)
     weight, dense = OPS.lay_out(pack([tensor])), tensor.dense().astype(np.float64)
     linear = jit(lambda x, experts: OPS.linear(x, weight, np.ones((1, tokens), bool), experts=experts))
