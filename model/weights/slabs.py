@@ -35,6 +35,7 @@ from jitney.model.weights.packed import Packed, Panels
 
 SLAB = 16  # columns in a slab, and slabs in a block
 BLOCK_COLUMNS = SLAB * SLAB
+AT_ONCE = 2**24  # values that `lay_out` converts together. Each takes about 8 bytes meanwhile
 _FLOATS = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 
 
@@ -160,10 +161,19 @@ def _levels(layout: Layout) -> tuple[int, ...]:
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _stack(weight: Packed, tile: tuple[int, int], target: Coding | DTypeLike) -> Slabs:
-    """Converts a layer at a time, straight into its place, so that no more than a layer is ever unpacked."""
+    """Converts a layer at a time, straight into its place, and a large one a few panels at a time."""
+    *experts, rows, columns = weight.shape
+    convert = partial(_convert, columns=columns, multiple=tile[1], target=target)
+
+    def by_row(array: Shaped[Array, "panels PANEL _"]) -> Shaped[Array, "*experts N _"]:
+        array = array.reshape(*experts, -1, array.shape[-1])[..., :rows, :]
+        return jnp.pad(array, [(0, 0)] * len(experts) + [(0, -rows % tile[0]), (0, 0)])
 
     def converted(part: Panels, slot: Array | int) -> Slabs:
-        return _convert(jax.tree.map(lambda array: array[slot], part), weight.shape[-2:], tile, target)
+        panels = jax.tree.map(lambda array: array[slot].reshape(-1, array.shape[-1]), part)
+        count = max(1, AT_ONCE // (PANEL * columns))
+        found = convert(panels) if len(panels.codes) <= count else lax.map(convert, panels, batch_size=count)
+        return jax.tree.map(by_row, found)
 
     def add_part(stack: Slabs, index: int) -> Slabs:
         places = jnp.array([(layer, slot) for layer, (part, slot) in enumerate(weight.places) if part == index])
@@ -179,25 +189,24 @@ def _stack(weight: Packed, tile: tuple[int, int], target: Coding | DTypeLike) ->
     return reduce(add_part, sorted({part for part, _ in weight.places}), empty)
 
 
-def _convert(panels: Panels, shape: tuple[int, ...], tile: tuple[int, int], target: Coding | DTypeLike) -> Slabs:
-    """One layer."""
-    layout, (rows, columns) = panels.layout, shape
+def _convert(panels: Panels, columns: int, multiple: int, target: Coding | DTypeLike) -> Slabs:
+    """Each panel becomes PANEL rows, whose columns are padded to the `multiple`."""
+    layout = panels.layout
     panels = jax.tree.map(lambda array: array.reshape(*array.shape[:-1], -1, PANEL), panels)
-    multiple = math.lcm(tile[1], BLOCK_COLUMNS) if isinstance(target, Coding) else tile[1]
+    multiple = math.lcm(multiple, BLOCK_COLUMNS) if isinstance(target, Coding) else multiple
 
-    def by_row(array: Shaped[Array, "*experts panels _ PANEL"], have: int = 1, want: int = 1) -> Array:
+    def by_row(array: Shaped[Array, "*panels _ PANEL"], have: int = 1, want: int = 1) -> Array:
         """`array` has an entry for every `have` columns. The result is padded, and has one for every `want`."""
-        array = jnp.swapaxes(array, -1, -2).reshape(*array.shape[:-3], -1, array.shape[-2])
-        array = jnp.repeat(array, have // want, axis=-1)[..., :rows, : -(-columns // want)]
-        padding = (0, -rows % tile[0]), (0, (columns + -columns % multiple) // want - array.shape[-1])
-        return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + list(padding))
+        array = jnp.repeat(jnp.swapaxes(array, -1, -2), have // want, axis=-1)[..., : -(-columns // want)]
+        missing = (columns + -columns % multiple) // want - array.shape[-1]
+        return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)])
 
     if not isinstance(target, Coding):
         return Slabs(by_row(unpack.decode(panels)).astype(target), None, None)
 
     def by_block(
-        steps: Shaped[Array, "*experts panels _ terms PANEL"], have: int, wanted: Sequence[int]
-    ) -> Shaped[Array, "*experts N blocks cells 1"]:
+        steps: Shaped[Array, "*panels _ terms PANEL"], have: int, wanted: Sequence[int]
+    ) -> Shaped[Array, "*panels PANEL blocks cells 1"]:
         """The terms in turn, each with an entry for every `wanted[term]` columns. One that is absent is zero."""
         terms = [steps[..., 0, :], steps[..., 1, :] if layout.minimum else jnp.zeros_like(steps[..., 0, :])]
         rows = [(by_row(term, have, want), BLOCK_COLUMNS // want) for term, want in zip(terms, wanted, strict=False)]

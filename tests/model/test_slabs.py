@@ -1,6 +1,7 @@
 """The device layouts, against the `gguf` package's dequantization."""
 
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -36,6 +37,23 @@ def test_every_layer_keeps_its_exact_values_and_the_padding_is_zero(kinds):
     expected = np.zeros((len(tensors), 2, 24, 512), np.float32)
     expected[..., :21, :columns] = [tensor.dense() for tensor in tensors]
     np.testing.assert_array_equal(jax.jit(values)(slabs), expected)
+
+
+@pytest.mark.parametrize("kinds", ["BF16", pytest.param("Q4_K Q6_K", marks=pytest.mark.exhaustive)])
+def test_a_large_layer_is_laid_out_in_pieces(kinds, monkeypatch):
+    """Nine panels, two at a time."""
+    monkeypatch.setattr("jitney.model.weights.slabs.AT_ONCE", 2 * 16 * 256)
+    tensors = [random_tensor(kind, (3, 37, 256), seed) for seed, kind in enumerate(kinds.split())]
+    (slabs,) = lay_out(pack(tensors)).parts
+    np.testing.assert_array_equal(jax.jit(values)(slabs), [tensor.dense() for tensor in tensors])
+
+
+@pytest.mark.exhaustive
+def test_laying_out_a_large_vocabulary_takes_little_more_memory_than_the_result():
+    small = pack([random_tensor("Q6_K", (16, 4096))])
+    whole = jax.tree.map(lambda array: jax.ShapeDtypeStruct((1, 8016, array.shape[2]), array.dtype), small)
+    memory = jax.jit(lay_out).lower(replace(whole, shape=(128256, 4096))).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2.5 * memory.output_size_in_bytes
 
 
 @pytest.mark.parametrize(
