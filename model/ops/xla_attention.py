@@ -20,7 +20,7 @@ MOST_POSITIONS = 2**14
 MOST_SCORES = 2**20
 # Up to this many queries of one key head are summed as the pages are read. More need a matmul, and it a copy of them.
 FUSED_QUERIES = 8
-_MASKED = -1e30  # finite, so that a block in which a query sees nothing yields no NaN
+MASKED = -1e30  # finite, so that a block in which a query sees nothing yields no NaN
 
 # Q counts the queries of one key head: each of its R query heads, for each of the T tokens.
 Carry = tuple[Float[Array, "Q B G"], Float[Array, "Q B G"], Float[Array, "Q B G Cv"]]
@@ -45,7 +45,7 @@ class _Sight(NamedTuple):
 
     def pages(self) -> tuple[Int[Array, "B"], Int[Array, "B"]]:
         """The first and the last entry of each row's table that a query sees."""
-        return self.first.min(1) // PAGE, jnp.minimum(self.last.max(1) // PAGE, self.table.shape[1] - 1)
+        return self.first.min(1) // PAGE, self.last.max(1) // PAGE
 
 
 def write(
@@ -65,6 +65,18 @@ def write(
     return state.with_pool(place.name, scatter(key_pool, keys), scatter(value_pool, values))
 
 
+def bounds(
+    state: State, place: Place, live: Live, window: Int[Array, ""] | int
+) -> tuple[Int[Array, "B T"], Int[Array, "B T"], Live]:
+    """The first and the last position that each token sees, and the tokens beyond their table, whose result is NaN.
+
+    Those see nothing, like padding: their first is the table's end, and their last is -1.
+    """
+    positions, room = state.positions(live.shape[1]), state.table_of(place.name).shape[1] * PAGE
+    first, sees = jnp.where(window > 0, jnp.maximum(positions - window + 1, 0), 0), live & (positions < room)
+    return jnp.where(sees, first, room), jnp.where(sees, positions, -1), live & ~sees
+
+
 def read(
     reader: Reader,
     queries: Float[Array, "B T H C"],
@@ -78,12 +90,10 @@ def read(
 
     So the time follows the positions held and not the table. A row that has ended repeats one page, unseen.
     """
-    table, positions = state.table_of(place.name), state.positions(live.shape[1])
-    room = table.shape[1] * PAGE
-    earliest = jnp.where(window > 0, jnp.maximum(positions - window + 1, 0), 0)
-    sight = _Sight(place.layer, table, jnp.where(live, earliest, room), jnp.where(live, positions, -1))
+    first, last, beyond = bounds(state, place, live, window)
+    sight = _Sight(place.layer, state.table_of(place.name), first, last)
     result = _seen_blocks(reader, queries, sinks, state.cache.keys[place.name], state.cache.values[place.name], sight)
-    return jnp.where((live & (positions >= room))[..., None, None], jnp.nan, result)
+    return jnp.where(beyond[..., None, None], jnp.nan, result)
 
 
 def _block_pages(reader: Reader, sight: _Sight) -> int:
@@ -139,7 +149,7 @@ def _attend(
             scores = reader.product("qbgc,bgsc->qbgs", grouped, seen)
         scores = reader.cap * jnp.tanh(scores / reader.cap) if reader.cap else scores
         by_token = scores.reshape(-1, tokens, *scores.shape[1:])
-        scores = jnp.where((held >= first) & (held <= last), by_token, _MASKED).reshape(scores.shape)
+        scores = jnp.where((held >= first) & (held <= last), by_token, MASKED).reshape(scores.shape)
         new_top = lax.stop_gradient(jnp.maximum(top, scores.max(-1)))
         shares, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         seen = seen[..., : reader.value_size] if reader.value_size else gather(values)
@@ -147,7 +157,7 @@ def _attend(
         return new_top, total * fade + shares.sum(-1), mixed * fade[..., None] + update
 
     zeros = jnp.zeros(grouped.shape[:3], jnp.float32)
-    top, total = zeros + _MASKED, zeros
+    top, total = zeros + MASKED, zeros
     if sinks is not None:
         sunk = zeros + jnp.repeat(sinks.reshape(groups, -1).T, tokens, axis=0)[:, None]
         top = lax.stop_gradient(jnp.maximum(top, sunk))

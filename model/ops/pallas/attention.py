@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jitney.model.ops.base import Live, Place
 from jitney.model.ops.pallas.tiles import QUERIES, Mode, Partials, Sight, padded, rounded
+from jitney.model.ops.xla_attention import bounds
 from jitney.model.state import PAGE, State
 
 
@@ -26,15 +27,12 @@ def read(
     """Blocks start at fixed positions, so a query meets the same blocks in the same order whatever shares its tile."""
     keys, values = state.cache.keys[place.name], None if value_size else state.cache.values[place.name]
     (rows, tokens, heads, size), groups, table = queries.shape, keys.shape[1], state.table_of(place.name)
-    sharing, positions = heads // groups, state.positions(tokens)
-    beyond = positions >= table.shape[1] * PAGE
+    sharing, (first, last, beyond) = heads // groups, bounds(state, place, live, window)
 
-    def for_each_query(bounds: Int[Array, "B T"], nothing: int) -> Int[Array, "tiles QUERIES"]:
-        bounds = jnp.repeat(jnp.where(live & ~beyond, bounds, nothing), sharing, axis=1)
-        return padded(bounds, QUERIES, value=nothing).reshape(-1, QUERIES)
+    def for_each_query(bound: Int[Array, "B T"], nothing: int) -> Int[Array, "tiles QUERIES"]:
+        return padded(jnp.repeat(bound, sharing, axis=1), QUERIES, value=nothing).reshape(-1, QUERIES)
 
-    first = for_each_query(jnp.where(window > 0, jnp.maximum(positions - window + 1, 0), 0), table.shape[1] * PAGE)
-    last = for_each_query(positions, -1)
+    first, last = for_each_query(first, table.shape[1] * PAGE), for_each_query(last, -1)
     start, end = jnp.where(last.max(1) < 0, 0, first.min(1)), last.max(1)
     sight = Sight(jnp.full(1, place.layer, jnp.int32), table, start, end, first, last)
 
@@ -49,7 +47,7 @@ def read(
         x = x[..., : tokens * sharing, :].reshape(splits, rows, groups, tokens, sharing, channels)
         return x.swapaxes(2, 3).reshape(splits, rows, tokens, heads, channels)
 
-    return jnp.where((live & beyond)[..., None, None], jnp.nan, _merge(Partials(*map(by_token, partials)), sinks))
+    return jnp.where(beyond[..., None, None], jnp.nan, _merge(Partials(*map(by_token, partials)), sinks))
 
 
 def _merge(partials: Partials, sinks: Float[Array, "H"] | None) -> Float[Array, "B T H Cv"]:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from jitney.model.ops.xla_attention import MASKED
 from jitney.model.weights.slabs import BLOCK_COLUMNS, SLAB, Coding, planes, small_float
 
 WEIGHT_TILE = (128, BLOCK_COLUMNS)  # a matrix is padded to a multiple of this
 QUERIES = 64  # in a tile of attention
-MASKED = -1e30  # finite, so that a block in which a query sees nothing yields no NaN
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jitney.model.ops.base import Place
+from jitney.model.ops.pallas.tpu.attention import MOST_ENTRIES
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import PAGE, PoolSpec, State, StateSpec, live_mask
 from support.pallas import PLATFORMS, cases, interpreted
@@ -42,7 +43,7 @@ def step(ops, heads, state, q, k, v, counts):
     return ops.attend(q, k, None if heads.latent else v, state, Place("pool", 1), live, **options)
 
 
-def attend(ops, heads, starts, counts, width):
+def attend(ops, heads, starts, counts, width, entries=PAGES):
     """Rows of one sequence, each of which holds its first `start` tokens and is given `count` more.
 
     Pages are shuffled, unused slots hold NaN, and the table's entries before the window are out of range.
@@ -57,6 +58,7 @@ def attend(ops, heads, starts, counts, width):
     if heads.window:
         table[np.arange(PAGES) < (starts[:, None] - heads.window + 1) // PAGE] = 2**20
     state = State.empty(StateSpec((PoolSpec("pool", 2, heads.groups, 1, 1),)), len(starts), PAGES * PAGE)
+    table = np.pad(table, [(0, 0), (0, entries - PAGES)])
     state = replace(state, table=table, lengths=starts).with_pool("pool", *pools)
     new = [x[np.minimum(starts[:, None] + np.arange(width), LENGTH - 1)] for x in qkv]
     mixed, _ = step(ops, heads, state, *new, np.array(counts, np.int32))
@@ -86,6 +88,12 @@ def test_attention_matches_xla_and_has_one_result_for_any_chunking(platform, hea
 
     decoded, _ = attend(ops, heads, [251, 279], [1, 1], width=1)
     np.testing.assert_array_equal(decoded[:, 0], found[0, [1, 29]])
+
+
+@pytest.mark.exhaustive
+def test_tables_too_large_for_a_tpus_scalar_memory_change_no_bit():
+    arguments = interpreted("tpu"), WINDOWED, [250, 100, 0], [30, 0, 7], 30
+    np.testing.assert_array_equal(attend(*arguments, entries=MOST_ENTRIES // 2)[0], attend(*arguments)[0])
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

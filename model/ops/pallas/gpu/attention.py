@@ -13,7 +13,8 @@ from jaxtyping import Array, Float
 
 from jitney.model.ops.pallas.gpu import mosaic
 from jitney.model.ops.pallas.gpu.mosaic import BY_ROW, MATRIX, Pipeline, Ref
-from jitney.model.ops.pallas.tiles import MASKED, QUERIES, Mode, Partials, Sight, padded, round_up, softmax_step
+from jitney.model.ops.pallas.tiles import QUERIES, Mode, Partials, Sight, padded, round_up, softmax_step
+from jitney.model.ops.xla_attention import MASKED
 from jitney.model.state import PAGE
 
 _BLOCK = 64  # positions

@@ -9,12 +9,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from jitney.model.ops.pallas.tiles import MASKED, QUERIES, Mode, Partials, Sight, softmax_step
+from jitney.model.ops.pallas.tiles import QUERIES, Mode, Partials, Sight, softmax_step
 from jitney.model.ops.pallas.tpu import mosaic
 from jitney.model.ops.pallas.tpu.mosaic import Ref
+from jitney.model.ops.xla_attention import MASKED
 from jitney.model.state import PAGE
 
 _BLOCK = 128  # positions
+MOST_ENTRIES = 2**16  # of the page tables, which lie in scalar memory and then take a quarter of it
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6, 7))
@@ -33,6 +35,15 @@ def attend(
     A step of the grid takes one block of positions, for all the heads. Each of its pages is an operand of its own.
     """
     (tiles, groups, _, size), (rows, width) = queries.shape, sight.table.shape
+    if rows > 1 and rows * width > MOST_ENTRIES:
+
+        def attend_rows(start: int, end: int) -> Partials:
+            own = slice(start * tiles // rows, end * tiles // rows)
+            seen = Sight(sight.layer, sight.table[start:end], *(bound[own] for bound in sight[2:]))
+            return attend(queries[own], keys, values, seen, used, value_size, cap, mode)
+
+        halves = attend_rows(0, rows // 2), attend_rows(rows // 2, rows)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *halves)
     pools, offsets = [keys] if values is None else [keys, values], range(0, _BLOCK, PAGE)
 
     def position(start: Array, step: Array) -> Array:
