@@ -10,6 +10,7 @@ from scipy import special
 
 from jitney import JitneyError, Session, Span
 from jitney.decode.scoring import teacher_force
+from jitney.engine.cache.manager import CacheManager
 from jitney.engine.device.placement import Placement
 from jitney.engine.device.runner import Runner
 from jitney.engine.scoring import budget
@@ -77,6 +78,19 @@ def test_packed_rows_fill_one_shape_and_keep_their_bits(batches):
     assert fed > 0.93 * (len(batches) - 1) * shape[0] * (shape[1] - 1)
     for row, scores in list(zip(rows, found, strict=True))[::4]:
         assert scores.token_logprobs.tolist() == session.score(row, on_logits=lambda *_: None).token_logprobs.tolist()
+
+
+def test_long_and_short_rows_share_a_program(monkeypatch):
+    widths, state = set(), CacheManager.state
+
+    def noting(*arguments):
+        found = state(*arguments)
+        widths.add(found.table.shape[1])
+        return found
+
+    monkeypatch.setattr(CacheManager, "state", noting)
+    session_of(backend="xla").score_many([ids(700), ids(30, 1), ids(20, 2)], batch_size=1)
+    assert widths == {64}
 
 
 @pytest.mark.parametrize("name", every_model("gemma3"))

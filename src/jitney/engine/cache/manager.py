@@ -142,16 +142,17 @@ class CacheManager:
         if sequence.tokens:
             self._closed.append(sequence)
 
-    def state(self, seats: Seats, rows: int, ahead: Any = LOOP_TOKENS) -> State:
+    def state(self, seats: Seats, rows: int, ahead: Any = LOOP_TOKENS, reach: int = 0) -> State:
         """The sequences as rows of a batch, each with pages for `ahead` more tokens (one number, or `[B]`).
 
-        A program consumes it, and `update` takes the cache back.
+        The page table is wide enough for them, and for `reach` positions. A program consumes the state, and
+        `update` takes the cache back.
         """
         seated = {row: sequence for row, sequence in enumerate(seats) if sequence}
         self._move({sequence: row // -(-rows // self._replicas) for row, sequence in seated.items()})
         if self._spec.window:
             self._provide(seated, np.broadcast_to(ahead, rows).tolist())
-        width = self.width(list(seated.values()))
+        width = self.width(list(seated.values()), reach)
         tables = {pages: np.zeros((rows, width), np.int32) for pages in (self.pages, self.window_pages)}
         slots, lengths = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
         for row, sequence in seated.items():
@@ -161,10 +162,10 @@ class CacheManager:
         sliding = dict.fromkeys(self.window_pages.pools, tables[self.window_pages])
         return State(self.arrays, tables[self.pages], slots, lengths, sliding, self._replicas)  # type: ignore[arg-type]
 
-    def width(self, sequences: Sequence[CachedSequence]) -> int:
+    def width(self, sequences: Sequence[CachedSequence], reach: int = 0) -> int:
         """The number of pages in a page table for these sequences. Each width compiles its own programs."""
-        needed = bucket(max(len(sequence.tables[self.pages]) for sequence in sequences), LEAST_PAGES)
-        if self._ops.skips_padding:  # a wider table is then as good, so one that has been compiled for serves
+        needed = bucket(max(pages_for(reach), *(len(each.tables[self.pages]) for each in sequences)), LEAST_PAGES)
+        if self._ops.shape_invariant:  # a wider table is then as good, so one that has been compiled for serves
             needed = min((width for width in self._widths if width >= needed), default=needed)
             self._widths.add(needed)
         return needed

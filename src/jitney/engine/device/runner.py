@@ -65,6 +65,7 @@ class Runner:
         *inputs: Any,
         offsets: Any = 0,
         ahead: Any = LOOP_TOKENS,
+        reach: int = 0,
         wait: bool = True,
         **options: Hashable,
     ) -> tuple[Any, Interval]:
@@ -72,12 +73,14 @@ class Runner:
 
         A speculative program returns the draft's state after those.
         Returns the results in host memory. The caller then tells `cache.extend` what each sequence was fed.
-        `ahead` is the most tokens that it feeds each row. The sequences all have the same edits.
+        `ahead` is the most tokens that it feeds each row. The sequences all have the same edits. Calls that give the
+        same `reach`, beyond all their sequences' ends, have page tables of one width and so can share a program.
 
         A sequence may fill several rows, each of which starts `offsets` tokens past its end. Without `wait` the results
         are the device's, which may still be computing them, and `placement.read` waits for them.
         """
-        weights, state = self._edited(sequences), self.cache.state(sequences, rows, offsets + ahead).advanced(offsets)
+        weights = self._edited(sequences)
+        state = self.cache.state(sequences, rows, offsets + ahead, reach).advanced(offsets)
         compiled = self._compiled(program, weights, state, *inputs, **options)
         start = time.perf_counter()
         returned = compiled(weights, state, *inputs)

@@ -111,7 +111,7 @@ class Batcher:
             self._next = {index: self._spans[index].first for index in left}
         # Logits are wanted for one pass at a time.
         lengths = [1] if self._logits else [len(self._spans[index].tokens) - 1 for index in left]
-        self._layout = BatchLayout.of(self._engine, lengths, self._batch_size)
+        self._layout, self._reach = BatchLayout.of(self._engine, lengths, self._batch_size), max(lengths)
         self._runner, self._open, self._in_flight = runner, [], None
         self._waiting, self._put_off = deque(left), set[int]()
 
@@ -173,7 +173,7 @@ class Batcher:
                 offsets[row], counts[row] = start - held, count
                 skip[row] = min(max(each.first - 1 - start, 0), count)
                 owners.append(each)
-        run = partial(runner.run, offsets=offsets, ahead=counts)
+        run = partial(runner.run, offsets=offsets, ahead=counts, reach=self._reach)
         batch = [each.sequence for each in owners], rows
         if (skip == counts).all():  # context needs no output head
             results, interval = run(prefill, *batch, tokens[:, :-1], counts)
