@@ -26,6 +26,7 @@ CONTEXT = 8192
 SPREAD = 0.02  # of a weight, as transformers initializes it
 POOL = 1 << 23  # random values of each type. A row of a matrix is a run of them.
 WEIGHT_TYPES = ("BF16", "Q8_0", "Q4_K_M")
+EVERY_TYPE = "every type"
 
 
 def _config(vocabulary: int, width: int, layers: int, heads: tuple[int, int, int], feed_forward: object) -> Config:
@@ -64,9 +65,16 @@ def random_model(shape: str | Config, weights: str) -> jitney.Model:
 
 
 def _type(weights: str, name: str, layer: int, layers: int) -> Type:
-    """Q4_K_M is llama.cpp's mix, in which the head and half of two matrices' layers have six bits."""
+    """Q4_K_M is llama.cpp's mix, in which the head and half of two matrices' layers have six bits.
+
+    EVERY_TYPE is that, with some of each layer's matrices in each of the other types.
+    """
     if name.startswith("ffn_gate_inp"):
         return Type.F32
+    if weights == EVERY_TYPE:
+        weights = {"attn_q": "BF16", "attn_k": "Q8_0", "ffn_gate": "BF16", "ffn_up": "Q8_0"}.get(
+            name.split(".")[0], "Q4_K_M"
+        )
     if weights != "Q4_K_M":
         return Type[weights]
     finer = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2

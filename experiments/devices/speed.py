@@ -2,14 +2,17 @@
 
 import math
 import statistics
-import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from devices import rehearsal
 from devices.shapes import SHAPES, random_model, random_rows
 
 import jitney
@@ -17,19 +20,21 @@ from jitney.engine.device import guard
 from jitney.model.weights.unread import Unread, stored_bytes
 
 REPEATS = 3
-PROMPT = 16
+PROMPT = 16  # of a row in a batch
+
+Actions = dict[str, Callable[[], None]]
 
 
 @dataclass(frozen=True)
 class Workload:
     new_tokens: int
     batch: int  # the rows of batched decoding, and of scoring
-    prefill: int
+    prefill: int  # the tokens before one row decodes
     row: int  # the tokens that scoring feeds a row
     side: int  # of the square matrices that find the ceilings
 
 
-FULL, TRIAL = Workload(128, 32, 2048, 512, 8192), Workload(4, 2, 64, 32, 512)
+FULL, TRIAL = Workload(128, 32, 1536, 512, 8192), Workload(16, 2, 128, 32, 512)
 
 
 def ceilings(work: Workload) -> dict[str, Any]:
@@ -48,23 +53,43 @@ def ceilings(work: Workload) -> dict[str, Any]:
     return {
         "platform": device.platform,
         "kind": device.device_kind,
-        "bandwidth": per_second(16 * 2 * block.nbytes, lambda: often(copy, block)),
-        "peak": per_second(16 * 2 * work.side**3, lambda: often(times, square, square)),
+        "bandwidth": 16 * 2 * block.nbytes / seconds(lambda: often(copy, block)),
+        "peak": 16 * 2 * work.side**3 / seconds(lambda: often(times, square, square)),
     }
 
 
-def token_costs(shape: str, weights: str) -> dict[str, int]:
+def token_costs(shape: str, weights: str, work: Workload) -> dict[str, float]:
     """The bytes that decoding reads for a token, and the operations of the matmuls that feed and score one."""
-    used = {name: tree for name, tree in random_model(shape, weights).weights.items() if name != "token_embd"}
+    model = random_model(shape, weights)
+    used = {name: tree for name, tree in model.weights.items() if name != "token_embd"}
+    (pool,) = model.network().state_spec.pools
+    position = 2 * pool.layers * pool.kv_heads * (pool.key_size + pool.value_size)  # in bytes of a 16-bit cache
 
     def operations(tree: Any) -> int:
         leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Unread))
         return sum(2 * math.prod(leaf.shape) * len(leaf.places) for leaf in leaves if isinstance(leaf, Unread))
 
-    return {"decode": stored_bytes(used), "prefill": operations(used["blocks"]), "score": operations(used)}
+    return {
+        "decode": stored_bytes(used) + position * (work.prefill + work.new_tokens / 2),
+        "batched decode": stored_bytes(used) / work.batch + position * (PROMPT + work.new_tokens / 2),
+        "prefill": operations(used["blocks"]),
+        "score": operations(used),
+    }
 
 
-def time_jitney(shape: str, weights: str, work: Workload, where: dict[str, Any]) -> dict[str, float]:
+def compile_jitney(shape: str, weights: str, work: Workload, where: dict[str, Any], folder: str) -> None:
+    """Leaves `time_jitney`'s programs in the folder."""
+    with _jitney(shape, weights, work, where, folder) as actions:
+        rehearsal.rehearse(actions.values())
+
+
+def time_jitney(shape: str, weights: str, work: Workload, where: dict[str, Any], folder: str) -> dict[str, float]:
+    with _jitney(shape, weights, work, where, folder) as actions:
+        return _rates(actions, work)
+
+
+@contextmanager
+def _jitney(shape: str, weights: str, work: Workload, where: dict[str, Any], folder: str) -> Iterator[Actions]:
     session = jitney.Session(random_model(shape, weights), precision="fast", **where)
 
     def generate(prompts: list[list[int]], tokens: int) -> None:
@@ -75,9 +100,9 @@ def time_jitney(shape: str, weights: str, work: Workload, where: dict[str, Any])
         session.forget_prefix()
         session.score_many(rows, batch_size=len(rows))
 
-    # The guard would run the whole model on the CPU. `agreement` has done its work.
-    with mock.patch.object(guard, "judge"):
-        return _rates(generate, score, work, batched=weights == "BF16")
+    # The guard would run the whole model on the CPU. `agreement` compares two of its layers, in all these types.
+    with rehearsal.keep_programs(folder), mock.patch.object(guard, "judge"), mock.patch.object(guard, "on_the_cpu"):
+        yield _actions(generate, score, work, batched=weights == "BF16")
 
 
 def time_transformers(shape: str, work: Workload, platform: str) -> dict[str, float]:
@@ -103,29 +128,32 @@ def time_transformers(shape: str, work: Workload, platform: str) -> dict[str, fl
             model(ids[:, :-1], use_cache=False).logits.float().log_softmax(-1).gather(-1, ids[:, 1:, None]).cpu()
 
     with torch.inference_mode():
-        return _rates(generate, score, work, batched=True)
+        return _rates(_actions(generate, score, work, batched=True), work)
 
 
-def per_second(amount: int, action: Callable[[], object]) -> float:
+def seconds(action: Callable[[], object]) -> float:
     """The median, after a run that warms up."""
-    seconds = []
-    for _ in range(1 + REPEATS):
-        start = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - start)
-    return amount / statistics.median(seconds[1:])
+    return statistics.median(timeit.repeat(action, repeat=1 + REPEATS, number=1)[1:])
 
 
-def _rates(
-    generate: Callable[..., None], score: Callable[..., None], work: Workload, batched: bool
-) -> dict[str, float]:
-    prompts, long = random_rows(work.batch, PROMPT), random_rows(1, work.prefill)
-    rates = {
-        "decode": per_second(work.new_tokens, lambda: generate(prompts[:1], work.new_tokens)),
-        "prefill": per_second(work.prefill, lambda: generate(long, 1)),
-    }
+def _actions(generate: Callable[..., None], score: Callable[..., None], work: Workload, batched: bool) -> Actions:
+    """The longer of two turns comes first, so that the other finds the cache large enough and shares its programs."""
+    long, short = random_rows(1, work.prefill + 1), random_rows(work.batch, PROMPT)
+    actions = {"turn": partial(generate, long, 1 + work.new_tokens), "first token": partial(generate, long, 1)}
     if batched:
-        rows = random_rows(work.batch, work.row + 1)
-        rates["batched decode"] = per_second(work.batch * work.new_tokens, lambda: generate(prompts, work.new_tokens))
-        rates["score"] = per_second(work.batch * work.row, lambda: score(rows))
+        actions["turns"] = partial(generate, short, 1 + work.new_tokens)
+        actions["first tokens"] = partial(generate, short, 1)
+        actions["score"] = partial(score, random_rows(work.batch, work.row + 1))
+    return actions
+
+
+def _rates(actions: Actions, work: Workload) -> dict[str, float]:
+    taken = {name: seconds(action) for name, action in actions.items()}
+    rates = {
+        "decode": work.new_tokens / (taken["turn"] - taken["first token"]),
+        "prefill": work.prefill / taken["first token"],
+    }
+    if "score" in taken:
+        rates["batched decode"] = work.batch * work.new_tokens / (taken["turns"] - taken["first tokens"])
+        rates["score"] = work.batch * work.row / taken["score"]
     return rates
