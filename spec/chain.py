@@ -47,8 +47,9 @@ def draft_chain(
     def step(carry: _Drafting) -> _Drafting:
         lengths = request.lengths + carry.counts
         inner, logits, ready = advance(carry.inner, carry.history, lengths, carry.counts < carry.depths)
-        own = request.ops.log_softmax(logits[:, None], ready[:, None])
-        confidence = carry.confidence + jnp.where(ready, pick(*own)[:, 0], 0)
+        weighed = ready & (request.least_logprob > -jnp.inf)
+        own = request.ops.log_softmax(logits[:, None], weighed[:, None])
+        confidence = carry.confidence + jnp.where(weighed, pick(*own)[:, 0], 0)
         if ids is not None:
             logits = jnp.full((rows, request.vocabulary), -jnp.inf).at[:, ids].set(logits, mode="drop")
         token, logprobs = request.sample(logits, carry.history, lengths, ready)

@@ -39,7 +39,7 @@ class Draft:
             sure = jnp.where(certain.tokens[..., None] == jnp.arange(logprobs.shape[-1]), 0.0, -jnp.inf)
             logprobs = jnp.where(rows[..., None], sure, logprobs)
         counts = jnp.where(rows[:, 0], certain.counts, self.counts)
-        return Draft(jnp.where(rows, certain.tokens, self.tokens), counts, logprobs, rows[:, 0])
+        return Draft(jnp.where(rows, certain.tokens, self.tokens), counts, logprobs, self.copied)
 
 
 @dataclass(frozen=True)

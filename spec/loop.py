@@ -145,7 +145,7 @@ def speculate(
             draft, carry = propose(request, carry)
         proposed = draft.counts
         if forced:  # what a grammar forces is sure to be accepted
-            draft = replace(draft.unless(forced), copied=draft.copied)
+            draft = draft.unless(forced)
         if ops.skips_padding and (watched or carry.draft_state is not None):
             return judge(draft, proposed, carry)
         # A round without a draft gets a pass of its own, one token wide. Even padding that is skipped costs 4% of a

@@ -9,9 +9,13 @@ from jitney.model.errors import JitneyError
 MOST_DRAFT = 15  # with the token before them, one pass verifies 16
 MOST_WINDOW = 2048
 LONGEST_MATCH = 32  # that suffix lookup tells from a longer one
-MOST_COPY = 3 + LONGEST_MATCH // 4  # what that match gives
 _MOST_ROUNDS = 2**24
 _SWITCHES = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
+
+
+def deepest_copy(match: Any) -> Any:
+    """The most tokens that suffix lookup copies after a match of that length, for a number or an array."""
+    return 3 + match // 4
 
 
 def _setting(default: Any, kind: type, least: float = 0, most: float = _MOST_ROUNDS) -> Any:
@@ -34,7 +38,7 @@ class SpecSettings:
     min_acceptance_rate: float = _setting(0.0, float, 0, 1)
     min_confidence: float = _setting(0.0, float, 0, 1)
     copy_match: int = _setting(0, int, 0, LONGEST_MATCH)  # 0: only "suffix" copies, from a match of one token
-    max_copy: int = _setting(10, int, 1, MOST_COPY)
+    max_copy: int = _setting(10, int, 1, deepest_copy(LONGEST_MATCH))
     draft_vocab: int = _setting(0, int)  # 0 is all
 
     @staticmethod

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from jitney.model.state import State
 from jitney.spec.drafter import Draft, Drafter, Request
-from jitney.spec.settings import LONGEST_MATCH
+from jitney.spec.settings import LONGEST_MATCH, deepest_copy
 
 REMEMBERED = 32768  # tokens of earlier turns
 GAP = -1  # stands between turns, and where there is none yet
@@ -49,7 +49,7 @@ class SuffixLookup(Drafter):
 
         places = LONGEST_MATCH + start[:, None] + jnp.arange(request.width)
         tokens = jnp.take_along_axis(text, places, axis=1, mode="fill", fill_value=GAP)
-        depths = jnp.minimum(2 * match - 1, 3 + match // 4).clip(0, self.most) * (match >= self.least_match)
+        depths = jnp.minimum(2 * match - 1, deepest_copy(match)).clip(0, self.most) * (match >= self.least_match)
         counts = jnp.minimum(jnp.cumprod(tokens != GAP, axis=1).sum(1), jnp.minimum(depths, request.room))  # type: ignore[arg-type]
         copied = Draft(tokens.clip(0), counts.astype(jnp.int32))
         if self.fallback is None:
@@ -57,7 +57,7 @@ class SuffixLookup(Drafter):
         left = replace(request, depths=request.depths * (counts == 0), room=request.room * (counts == 0))  # type: ignore[operator]
         asked, state = self.fallback.propose(left, state)
         most = left.room if self.fallback.paces_itself else left.depths
-        return replace(asked, counts=asked.counts.clip(0, most)).unless(copied), state
+        return replace(asked, counts=asked.counts.clip(0, most), copied=counts > 0).unless(copied), state
 
 
 class EarlierTurns:

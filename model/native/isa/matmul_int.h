@@ -62,7 +62,7 @@ INLINE void add_rows(const Tile& tile, const Matrix& m, const Rounded* x, TileSu
   constexpr bool kInPlace = kRows > 1 && kLayouts[kLayout].low == 8;
   const int rows = tile.rows;
   for (int64_t block = 0; block < m.k / kBlock; ++block, x += rows) {
-    // Only AVX2 gains from asking for a few strips at a time.
+    // AVX2 gains from asking for a few strips at a time. That has not been timed on the others.
     if (kLanes != 8) prefetch_blocks<kLayout, kStrips>(m, t.strips[0], block, tile.tuning.prefetch_bytes, 0);
     t.fetch_outputs(tile, 5);
     _Pragma("GCC unroll 1") for (int first = 0; first < kStrips; first += kHeld) {
