@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 from scipy import special
 
 from jitney import JitneyError, Session, Span
@@ -15,8 +16,10 @@ from jitney.engine.device.placement import Placement
 from jitney.engine.device.runner import Runner
 from jitney.engine.scoring import budget
 from jitney.engine.scoring.budget import BatchLayout
+from jitney.model.files.checkpoint import Tensor
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import PoolSpec, State, StateSpec
+from jitney.model.weights.unread import Unread
 from support.backends import needs_native
 from support.data import every_model, tiny_folder
 from support.sessions import ids, session_of, tiny
@@ -37,20 +40,28 @@ def batches(monkeypatch):
     return found
 
 
-def gpu_with(memory, weights=16 * GB):
+def gpu_with(memory, *matrices, backend="xla"):
     """An engine with Llama 3 8B's sizes."""
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": memory})
     return SimpleNamespace(
-        placement=Placement(device, "xla", 1),
+        placement=Placement(device, backend, 1),
         network=SimpleNamespace(state_spec=StateSpec((PoolSpec("attention", 32, 8, 128, 128),))),
         model=SimpleNamespace(config=SimpleNamespace(width=4096)),
-        weights=[SimpleNamespace(nbytes=weights)],
+        weights=[SimpleNamespace(nbytes=16 * GB), *matrices],
     )
 
 
 def test_the_token_budget_follows_the_devices_memory():
     assert [budget.token_budget(gpu_with(size * GB)) for size in (16, 20, 24, 60)] == [512, 1024, 2048, 8192]
     assert [budget.fitting_rows(gpu_with(size * GB), 2048) for size in (16, 24, 60)] == [1, 2, 16]
+
+
+@pytest.mark.parametrize("shape", [(128256, 4096), (16, 8192, 8192)])
+def test_the_budget_leaves_xla_room_to_unpack_a_matrix(shape):
+    """A head, or as many experts as are unpacked at once, take 2.1 of the 6.2 GB beside the weights."""
+    matrix = Unread.of([Tensor("weight", shape, GGMLQuantizationType.BF16, None)])
+    memory = 22.2 * GB + 2 * math.prod(shape)
+    assert [budget.token_budget(gpu_with(memory, matrix, backend=name)) for name in ("xla", "pallas")] == [1024, 2048]
 
 
 @pytest.mark.parametrize(

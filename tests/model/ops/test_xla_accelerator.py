@@ -26,9 +26,7 @@ def normal(*shape, seed=0):
 
 @pytest.mark.parametrize(("types", "columns"), [(("Q8_0", "Q5_0"), 96), (("BF16", "BF16"), 7)])
 def test_products_and_embeddings_of_each_layer(types, columns, monkeypatch):
-    monkeypatch.setattr(
-        xla_matmul, "FUSED_PAIRS", 3 * 24 * columns
-    )  # five rows take two pieces, as of a large vocabulary
+    monkeypatch.setattr(xla_matmul, "FUSED_PAIRS", 3 * 24 * columns)  # five rows then take two pieces
     tensors = [random_tensor(kind, (40, columns), seed=seed) for seed, kind in enumerate(types)]
     weight, x, ids = OPS.lay_out(pack(tensors)), normal(1, 9, columns), np.array([[39, 0, 17]])
 

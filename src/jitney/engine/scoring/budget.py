@@ -3,11 +3,13 @@
 Sizes follow from the memory that a device has, not from what is free just now, so a command repeats its shapes.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import jax
 import psutil
 
 from jitney.engine.buckets import bucket
@@ -15,7 +17,9 @@ from jitney.engine.cache.footprint import sequence_bytes
 from jitney.engine.device.engine import Engine
 from jitney.engine.device.mesh import MeshPlacement
 from jitney.engine.device.transfer import transferred_bytes
+from jitney.model.ops.xla_experts import UNPACKED_VALUES
 from jitney.model.state import PAGE
+from jitney.model.weights.packed import Packed
 from jitney.model.weights.unread import stored_bytes
 
 # For each copy of the model, on a CPU and on an accelerator. More than these gain nothing.
@@ -86,9 +90,19 @@ def fitting_rows(engine: Engine, length: int) -> int:
 def _spare_bytes(engine: Engine) -> int:
     """On one device. A mesh always divides the weights, but the cache only where the heads divide."""
     placement = engine.placement
-    weights = (stored_bytes if _on_cpu(engine) else transferred_bytes)(engine.weights)
+    weights = stored_bytes(engine.weights) if _on_cpu(engine) else _accelerator_bytes(engine)
     parts = placement.mesh.size // placement.replicas if isinstance(placement, MeshPlacement) else 1
     return ((placement.device.memory_stats() or {}).get("bytes_limit") or _host_bytes()) - weights // parts
+
+
+def _accelerator_bytes(engine: Engine) -> int:
+    """The weights as they are laid out, and on `xla` the largest matrix again, written out in float32 for a matmul."""
+    unpacked = [
+        min(math.prod(leaf.shape), max(UNPACKED_VALUES, math.prod(leaf.shape[-2:])))
+        for leaf in jax.tree.leaves(engine.weights, is_leaf=lambda node: isinstance(node, Packed))
+        if isinstance(leaf, Packed) and engine.placement.backend == "xla"
+    ]
+    return transferred_bytes(engine.weights) + 4 * max(unpacked, default=0)
 
 
 @cache
