@@ -12,6 +12,7 @@ from jitney.model.config import Config
 from jitney.model.conventions import open_model, translated, updated
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint, Tensor
+from jitney.model.files.gguf_file import open_gguf
 from jitney.model.files.hf_folder import open_folder
 from jitney.model.heads.head import HeadConfig, LoadedHead, matched, read_weights
 from jitney.model.heads.names import renamed
@@ -62,7 +63,10 @@ def _design(target: Config) -> HeadConfig:
 def _tensors(path: Path, target: Config) -> dict[str, Tensor]:
     """Named as `DraftHead`'s weights. A folder's are translated as a model with one layer of full attention."""
     if not path.is_dir():
-        return renamed(_under(rf"blk\.{target.layers}\.", open_model(path).tensors), _IN_GGUF)
+        block = _under(rf"blk\.{target.layers}\.", open_model(path).tensors)
+        if not block and _under(r"mtp\.", open_gguf(path).tensors):
+            raise JitneyError(f"{path} has its next-token head under Ollama's names, mtp.*, which Jitney does not read")
+        return renamed(block, _IN_GGUF)
     folder = open_folder(path, own_adapter=True)
     if not (tensors := _under(r"(model\.|language_model\.)*mtp\.", folder.tensors)):
         return {}

@@ -13,6 +13,7 @@ import jitney
 from jitney import JitneyError, Session
 from jitney.convert import convert
 from jitney.model.files.gguf_file import open_gguf
+from jitney.model.files.gguf_writer import write_gguf
 from jitney.model.heads.eagle3 import read_eagle3
 from jitney.model.heads.mtp import read_mtp
 from jitney.spec import Draft, Drafter
@@ -189,6 +190,17 @@ def test_the_next_token_head_is_converted_and_saved_as_llama_cpp_has_it(tmp_path
     assert not converted.notices and not caplog.text
     jitney.load(file).save(tmp_path / "saved")
     assert "does not get the next-token head" in caplog.text
+
+
+def test_a_head_under_ollamas_names_is_not_lost_in_silence(tmp_path, caplog):
+    plain, path = open_gguf(TINY / "qwen35" / "model.gguf"), tmp_path / "ollama.gguf"
+    head = replace(plain.tensors["output_norm.weight"], name="mtp.norm.weight")
+    write_gguf(path, plain.metadata, [*plain.tensors.values(), head])
+    model = jitney.load(path)
+    with pytest.raises(JitneyError, match="under Ollama's names"):
+        Session(model, draft="mtp")
+    model.save(tmp_path / "saved.gguf")
+    assert "the next-token head is left out" in caplog.text
 
 
 def test_a_missing_or_misplaced_head_is_named(tmp_path):
