@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 
+import pytest
 from hypothesis import settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -30,3 +31,18 @@ def pytest_configure(config):
     elif not hasattr(config, "workerinput"):
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jitney-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stand_ins_compile_quickly():
+    """Where a CPU stands in for an accelerator or a mesh, its machine code matters only to the bits of `pallas`."""
+    from jitney.engine.device.placement import Placement
+    from support.programs import QUICK
+
+    def options(placement, usual=Placement.compiler_options.fget):
+        stands_in = placement.device.platform == "cpu" and not placement.is_host
+        return QUICK if stands_in and placement.backend == "xla" else usual(placement)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Placement, "compiler_options", property(options))
+        yield

@@ -26,7 +26,7 @@ from jitney.model.state import PAGE, Cache, PoolSpec, State, StateSpec
 from jitney.model.weights.packed import Packed
 from support.backends import BACKENDS, make_ops
 from support.data import TINY
-from support.programs import PROGRAMS, UNOPTIMIZED, greedy_rows, inputs_of
+from support.programs import PROGRAMS, UNOPTIMIZED, greedy_rows, inputs_of, quick_jit
 from support.tensors import tensor_of
 
 WIDTH, INNER, LAYERS = 512, 1024, 24
@@ -174,7 +174,7 @@ def test_wide_blocks_and_gradients_see_the_right_positions(window):
 
     shares = np.zeros(8192)
     shares[length - (window or length) : length - 1] = 1 / (window or length)
-    found, gradient = jax.jit(lambda x: (mean(x), jax.grad(mean)(x)), compiler_options=UNOPTIMIZED)(held)
+    found, gradient = quick_jit(lambda x: (mean(x), jax.grad(mean)(x)))(held)
     assert found == pytest.approx(shares @ held, rel=1e-5)
     np.testing.assert_allclose(gradient, shares, rtol=1e-5)
 
@@ -190,7 +190,7 @@ def test_vmap_works_through_every_program():
         return scores.logprobs[0], burst.tokens[0, 0]
 
     rows = np.stack([TOKENS[20:36], TOKENS[:16]])
-    logprobs, tokens = jax.jit(jax.vmap(run, (None, 0)), compiler_options=UNOPTIMIZED)(tiny().weights, rows)
+    logprobs, tokens = quick_jit(jax.vmap(run, (None, 0)))(tiny().weights, rows)
     np.testing.assert_allclose(logprobs[1], REFERENCE[np.arange(4, 12), TOKENS[5:13]], rtol=0, atol=1e-4)
     assert tokens[1] == REFERENCE[12].argmax() and not np.allclose(logprobs[0], logprobs[1])
 
@@ -198,7 +198,7 @@ def test_vmap_works_through_every_program():
 def test_grad_through_the_scoring_scan_matches_finite_differences():
     network, weights = tiny().network(), tiny().weights
 
-    @partial(jax.jit, compiler_options=UNOPTIMIZED)
+    @quick_jit
     @jax.value_and_grad
     def loss(weights):
         state = State.empty(network.state_spec, 1, 512)  # two blocks of attention

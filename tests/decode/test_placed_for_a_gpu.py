@@ -14,7 +14,7 @@ from jitney.model.state import State
 from jitney.model.weights.apart import Apart
 from support.data import TINY_MODELS, tiny_folder
 from support.pallas import sampled_unless_all
-from support.programs import UNOPTIMIZED
+from support.programs import quick_jit
 from support.sessions import tiny
 
 
@@ -32,7 +32,7 @@ def test_tiny_models_match_transformers(name, monkeypatch):
     assert any(isinstance(leaf, Apart) for leaf in leaves) == (len(network.config.stacks) < network.config.layers)
 
     tokens = np.array([json.loads((tiny_folder(name) / "tokens.json").read_text())[:25]], np.int32)
-    score = jax.jit(partial(teacher_force, network, gpu.ops("exact"), chunk=12), compiler_options=UNOPTIMIZED)
+    score = quick_jit(partial(teacher_force, network, gpu.ops("exact"), chunk=12))
     found, _ = score(weights, State.empty(network.state_spec, 1, 32), tokens)
     expected = np.load(tiny_folder(name) / "logprobs.npy")[np.arange(24), tokens[0, 1:]]
     np.testing.assert_allclose(found.logprobs[0], expected, rtol=0, atol=1e-4)

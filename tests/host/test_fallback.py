@@ -13,7 +13,6 @@ from jitney.engine.device import guard, placement
 from jitney.engine.device.placement import Placement
 from jitney.engine.device.runner import Runner
 from jitney.model.ops.xla import XlaOps
-from support.programs import UNOPTIMIZED
 from support.sessions import ids, session_of, tiny
 
 PROMPT = ids(300)
@@ -28,7 +27,6 @@ def undisturbed():
 @pytest.fixture(autouse=True)
 def accelerator(monkeypatch):
     monkeypatch.setattr(placement, "preferred_device", lambda: jax.devices()[1])
-    monkeypatch.setattr(Placement, "compiler_options", property(lambda self: {} if self.is_host else UNOPTIMIZED))
 
 
 def fail(monkeypatch, program, call, error):

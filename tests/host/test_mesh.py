@@ -22,18 +22,13 @@ from jitney.engine.device.runner import Runner
 from jitney.model.weights.pack import pack
 from support.cli import jitney
 from support.data import TINY
-from support.programs import PROGRAMS, UNOPTIMIZED, inputs_of
+from support.programs import PROGRAMS, inputs_of, quick_jit
 from support.sessions import cache_of, ids
 from support.tensors import random_tensor
 
 TOLERANCE = 1e-4
 BOTH = "data=2,model=2"
 LLAMA = TINY / "llama" / "model.gguf"
-
-
-@pytest.fixture(autouse=True)
-def quick_compiling(monkeypatch):
-    monkeypatch.setattr(MeshPlacement, "compiler_options", UNOPTIMIZED)
 
 
 @pytest.fixture
@@ -184,7 +179,7 @@ def test_quantized_matrices_are_divided_between_blocks_or_not_at_all(module, typ
     weight, ops = placement.put_matrix(pack(tensors), module).at(np.int32(1)), placement.ops("exact")
     assert weight.cut == cut
     x = np.random.default_rng(0).standard_normal((3, 2, shape[1]), np.float32)
-    found = jax.jit(ops.linear, compiler_options=UNOPTIMIZED)(x, weight, np.ones((3, 2), bool))
+    found = quick_jit(ops.linear)(x, weight, np.ones((3, 2), bool))
     np.testing.assert_allclose(found, x @ tensors[1].dense().astype(np.float64).T, rtol=0, atol=TOLERANCE)
 
 

@@ -11,12 +11,10 @@ from jitney.model.loading import load
 from jitney.model.state import State
 from support.backends import BACKENDS, FASTEST, make_ops, needs_native
 from support.data import OWN_MODELS, SHARED_MODELS, every_model, shared_file, tiny_folder
+from support.programs import quick_jit
 from support.variants import COLUMNS, REFERENCES, VARIANTS, Variant
 
 TOLERANCE = 1e-4
-UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # compiles sooner
-if jax.__version_info__ < (0, 11):  # XLA's older emitters are quicker still, but later releases refuse the option.
-    UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False
 
 
 @cache
@@ -179,7 +177,7 @@ def test_grad_and_vmap_work_through_the_forward(variant, tmp_path):
         logprobs, _ = run(network, ops, weights, tokens[None], empty(network, ops), np.array([7], np.int32))
         return -logprobs[0, np.arange(7), tokens[1:]].sum()
 
-    each_row = jax.jit(jax.vmap(jax.grad(partial(loss, make_ops("xla"))), (None, 0)), compiler_options=UNOPTIMIZED)
+    each_row = quick_jit(jax.vmap(jax.grad(partial(loss, make_ops("xla"))), (None, 0)))
     gradient = jax.tree.map(lambda leaf: np.asarray(leaf)[1], each_row(model.weights, rows))
     assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient))
 

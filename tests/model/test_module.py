@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 import jitney
 from support.data import TINY, every_model
+from support.programs import quick_jit
 from support.sessions import tiny
 
 TOKENS = np.array([json.loads((TINY / "llama" / "tokens.json").read_text())])
@@ -24,14 +25,14 @@ def test_init_and_optax_train_a_model_from_scratch():
         logits, _ = module.apply({"params": params}, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    @jax.jit
+    @quick_jit
     def step(params, moments):
         value, gradient = jax.value_and_grad(loss)(params)
         updates, moments = optimizer.update(gradient, moments)
         return optax.apply_updates(params, updates), moments, value
 
-    params = jax.jit(module.init)(jax.random.key(0), tokens)["params"]
-    moments, losses = jax.jit(optimizer.init)(params), []
+    params = quick_jit(module.init)(jax.random.key(0), tokens)["params"]
+    moments, losses = quick_jit(optimizer.init)(params), []
     for _ in range(40):
         params, moments, value = step(params, moments)
         losses.append(value)
@@ -50,9 +51,9 @@ def test_init_gives_the_tree_that_loading_does(name):
 def test_a_state_goes_on_from_where_it_was_and_grows(monkeypatch):
     monkeypatch.setattr("jitney.model.room.LEAST_ROOM", 1)
     module, variables, rows = tiny().module(), {"params": tiny().weights}, np.concatenate([TOKENS[:, ::-1], TOKENS])
-    first, state = jax.jit(module.apply)(variables, rows[:, :10])
+    first, state = quick_jit(module.apply)(variables, rows[:, :10])
     assert state.table.shape == (2, 2)
-    cramped = np.isnan(jax.jit(module.apply)(variables, rows[:, 10:40], state)[0]).any((0, 2))
+    cramped = np.isnan(quick_jit(module.apply)(variables, rows[:, 10:40], state)[0]).any((0, 2))
     assert cramped.tolist() == [False] * 22 + [True] * 8  # under jit it cannot grow
     second, state = module.apply(variables, rows[:, 10:], state)
     found = jax.nn.log_softmax(np.concatenate([first, second], 1))[1]
@@ -71,7 +72,7 @@ def test_grad_goes_through_an_edit_on_packed_weights():
     def steer(vector, x, position):
         return x + vector
 
-    @jax.jit
+    @quick_jit
     @jax.value_and_grad
     def logit(vector):
         edits = {"blocks.0.hook_attn_out": Partial(steer, vector)}

@@ -24,6 +24,7 @@ from jitney.model.weights.pack import pack
 from jitney.model.weights.unpack import unpack
 from support.backends import BACKENDS, make_ops
 from support.data import TINY
+from support.programs import quick_jit
 
 ARRAYS = read_arrays(TINY.parent / "quantized" / "matrices.safetensors")
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "damp_percent": 0.01, "is_marlin_format": False}
@@ -196,7 +197,7 @@ def random_parts(method, module, rows, columns, rng):
 def logits(model):
     network, ops, tokens = model.network(), make_ops("xla"), np.arange(5, 17, dtype=np.int32)[None]
 
-    @jax.jit
+    @quick_jit
     def run(weights):
         return network.logits(
             ops, weights, network.forward(ops, weights, tokens, State.empty(network.state_spec, 1, 16))[0]

@@ -21,6 +21,7 @@ from jitney.model.outline import weight_shapes
 from jitney.model.weights.pack import pack_array
 from support.adapters import factor, randomized
 from support.backends import needs_native
+from support.programs import quick_jit
 from support.sessions import compilations, ids, tiny
 
 pytestmark = needs_native
@@ -94,7 +95,7 @@ def test_an_adapters_gradient_over_packed_weights_is_the_xla_back_ends(quantized
 
     def gradient(backend):
         logprobs = partial(quantized.logprobs, tokens, backend=backend, remat=backend == "native")
-        return jax.jit(jax.grad(lambda own: (weights * logprobs(adapter=own)).sum()))(adapter)
+        return quick_jit(jax.grad(lambda own: (weights * logprobs(adapter=own)).sum()))(adapter)
 
     assert_close_trees(gradient("native"), gradient("xla"))
 
@@ -107,8 +108,8 @@ def test_the_gradient_of_dense_weights_is_the_flax_modules():
         logits = model.module().apply({"params": weights}, tokens)[0]
         return -optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).sum()
 
-    found = jax.jit(jax.grad(lambda own: model.logprobs(tokens, weights=own, remat=False).sum()))(model.weights)
-    assert_close_trees(found, jax.jit(jax.grad(plain))(model.weights))
+    found = quick_jit(jax.grad(lambda own: model.logprobs(tokens, weights=own, remat=False).sum()))(model.weights)
+    assert_close_trees(found, quick_jit(jax.grad(plain))(model.weights))
 
 
 @SLOW

@@ -175,8 +175,6 @@ def test_a_turn_moves_to_the_cpu_with_its_draft(monkeypatch, answer):
     monkeypatch.setattr(placement, "preferred_device", lambda: jax.local_devices()[1])
     monkeypatch.setattr(Bursts, "steps", lambda *_: np.int32(3))
     monkeypatch.setattr(Runner, "run", failing)
-    quick = property(lambda self: {} if self.is_host else UNOPTIMIZED)
-    monkeypatch.setattr(placement.Placement, "compiler_options", quick)
     spec = f"{EAGER},yield_rounds=2,min_yield=15,gate_reprobe=1,gate_reprobe_max=1"
     turn = Session(tiny(), draft=tiny(), spec=spec).generate(PROMPT, max_tokens=44, ignore_eos=True)
     assert bursts == ["xla"] * 4 + ["native"]

@@ -1,5 +1,8 @@
-"""The three compiled programs, and inputs for them."""
+"""The three compiled programs, inputs for them, and quicker ways to compile."""
 
+from functools import partial
+
+import jax
 import numpy as np
 
 from jitney.decode.loop import decode, prefill
@@ -10,6 +13,9 @@ from jitney.model.ops.base import Truncation
 
 PROGRAMS = {"prefill": prefill, "decode": decode, "score": teacher_force}
 UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # the same HLO, compiled sooner
+# For tests of values, but not of bits or HLO. XLA's older emitters take half the time, and JAX 0.11 has dropped them.
+QUICK = UNOPTIMIZED | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
+quick_jit = partial(jax.jit, compiler_options=QUICK)
 
 
 def greedy_rows(tokens, length):

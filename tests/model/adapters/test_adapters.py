@@ -16,6 +16,7 @@ from jitney.convert import convert
 from jitney.model.adapters.adapter import factors_for
 from support.adapters import TOKENS, factor, peft_folder, peft_tensors, randomized, reference
 from support.data import TINY, every_model, tiny_folder
+from support.programs import quick_jit
 from support.sessions import tiny
 
 LLAMA = TINY / "llama" / "model.gguf"
@@ -50,7 +51,7 @@ def test_values_and_gradients_are_pefts(name, tmp_path):
         logprobs = model.logprobs([[*TOKENS, 0, 0, 0]], adapter=adapter, weights=weights, mask=mask)
         return logprobs.sum(), logprobs[0]
 
-    gradient, logprobs = jax.jit(jax.grad(total, has_aux=True))(model.adapter, model.weights)
+    gradient, logprobs = quick_jit(jax.grad(total, has_aux=True))(model.adapter, model.weights)
     np.testing.assert_allclose(logprobs, [*reference(name)["logprobs"], 0, 0, 0], atol=1e-4)
     # A part of the lora_B of DeepSeek's kv_b_proj becomes a lora_a.
     own = [

@@ -11,6 +11,7 @@ from scipy import special
 from jitney.model.ops.base import Place
 from jitney.model.state import PoolSpec, State, StateSpec, live_mask
 from support.backends import IMPLEMENTATIONS, INSTRUCTION_SETS, make_ops, needs_native
+from support.programs import quick_jit
 
 HEADS, GROUPS = 6, 2
 
@@ -26,7 +27,7 @@ def dirty_state(ops, size, rows, capacity):
     return replace(state, table=table, cache=jax.tree.map(lambda pool: np.full_like(pool, np.nan), state.cache))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(quick_jit, static_argnums=0)
 def step(ops, state, q, k, v, counts, window):
     mixed, state = ops.attend(q, k, v, state, Place("pool", 1), live_mask(counts, q.shape[1]), scale=0.3, window=window)
     return mixed, state.advanced(counts)
@@ -90,7 +91,7 @@ def read_twice(ops, qkv, options, schedule):
     state = replace(state, cache=jax.tree.map(lambda pool: np.full_like(pool, np.nan), state.cache))
     attend = partial(ops.attend, place=Place("pool", 1), scale=0.3, window=window, **options)
 
-    @jax.jit
+    @quick_jit
     def run(state, q, k, v, counts):
         first, state = attend(q, k, v, state, live=live_mask(counts, 24))
         second, state = attend(q, None, None, state, live=live_mask(counts, 24))

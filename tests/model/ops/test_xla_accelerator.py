@@ -13,11 +13,10 @@ from jitney.model.ops.base import Place
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import PAGE, PoolSpec, State, StateSpec, live_mask
 from jitney.model.weights.pack import pack
-from support.programs import UNOPTIMIZED
+from support.programs import quick_jit
 from support.tensors import random_tensor
 
 OPS = XlaOps("exact", accelerator=True)
-jit = partial(jax.jit, compiler_options=UNOPTIMIZED)
 
 
 def normal(*shape, seed=0):
@@ -30,7 +29,7 @@ def test_products_and_embeddings_of_each_layer(types, columns, monkeypatch):
     tensors = [random_tensor(kind, (40, columns), seed=seed) for seed, kind in enumerate(types)]
     weight, x, ids = OPS.lay_out(pack(tensors)), normal(1, 9, columns), np.array([[39, 0, 17]])
 
-    @jit
+    @quick_jit
     def run(weight, x):
         products = [OPS.linear(x[:, :rows], weight, np.ones((1, rows), bool)) for rows in (1, 5, 9)]
         return products, OPS.embed(weight, ids, ids >= 0)
@@ -47,7 +46,7 @@ def test_experts_however_the_tokens_fall(tokens, monkeypatch):
     monkeypatch.setattr(xla_experts, "UNPACKED_VALUES", 4 * 24 * 32)  # all the tiles of two tokens, and not of more
     tensor, x = random_tensor("BF16", (5, 24, 32)), normal(1, tokens, 32)
     weight, dense = OPS.lay_out(pack([tensor])), tensor.dense().astype(np.float64)
-    linear = jit(lambda x, experts: OPS.linear(x, weight, np.ones((1, tokens), bool), experts=experts))
+    linear = quick_jit(lambda x, experts: OPS.linear(x, weight, np.ones((1, tokens), bool), experts=experts))
     spread = np.random.default_rng(0).random((1, tokens, 5)).argsort(-1)[..., :2]
     for experts in (spread, np.broadcast_to([4, 1], spread.shape)):
         expected = np.einsum("btk,btcnk->btcn", x, dense[experts])
@@ -66,7 +65,7 @@ def test_attention_reads_only_what_each_row_sees(tokens):
     state = replace(state.with_pool("pool", *(x.reshape(1, 2, -1, PAGE, 8) for x in pools)), lengths=lengths)
 
     attend = partial(OPS.attend, scale=0.5, window=window, cap=3.0, sinks=sinks)
-    found = jit(lambda q, state: attend(q, None, None, state, Place("pool", 0), live_mask(counts, tokens))[0])
+    found = quick_jit(lambda q, state: attend(q, None, None, state, Place("pool", 0), live_mask(counts, tokens))[0])
     found = np.asarray(found(queries, state))
     assert np.isfinite(found).all()
     for row, token in zip(*np.nonzero(np.arange(tokens) < counts[:, None]), strict=True):
@@ -80,6 +79,6 @@ def test_attention_reads_only_what_each_row_sees(tokens):
 def test_grad_and_vmap_go_through_a_fused_product():
     tensor, x = random_tensor("Q8_0", (40, 64)), normal(2, 1, 3, 64)
     weight = OPS.lay_out(pack([tensor]))
-    found = jit(jax.vmap(jax.grad(lambda x: (OPS.linear(x, weight, np.ones((1, 3), bool)) ** 2).sum() / 2)))(x)
+    found = quick_jit(jax.vmap(jax.grad(lambda x: (OPS.linear(x, weight, np.ones((1, 3), bool)) ** 2).sum() / 2)))(x)
     dense = tensor.dense().astype(np.float64)
     np.testing.assert_allclose(found, x @ dense.T @ dense, rtol=1e-4, atol=1e-4)
