@@ -70,4 +70,5 @@ def test_the_programs_lower_for_accelerators(architecture):
     rows = rows_of([jitney.Session(model).batch().submit([5])], 2, 64)
     for program, inputs in [(prefill, (tokens, counts)), (decode, (rows, np.int32(1))), (teacher_force, (tokens,))]:
         exported = jax.export.export(program, platforms=["cuda", "tpu"])(network, ops, model.weights, state, *inputs)
-        assert "stablehlo.dot_general" in exported.mlir_module() and "jitney_" not in exported.mlir_module()
+        text = exported.mlir_module()
+        assert "stablehlo.dot_general" in text and "jitney_" not in text

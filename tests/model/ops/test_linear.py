@@ -13,6 +13,7 @@ from jitney.model.ops.base import Activation
 from jitney.model.weights.layouts import LAYOUTS
 from jitney.model.weights.pack import pack
 from support.backends import IMPLEMENTATIONS, INSTRUCTION_SETS, make_ops, needs_native
+from support.programs import quick_jit
 from support.tensors import random_tensor
 
 N = 70
@@ -35,7 +36,7 @@ def weight(request):
 def test_every_layout_holds_the_exact_values(weight):
     packed, dense = weight
     ids = np.arange(N, dtype=np.int32)[None]
-    found = jax.jit(lambda w: [make_ops(name).embed(w, ids, everything(ids))[0] for name in IMPLEMENTATIONS])(packed)
+    found = quick_jit(lambda w: [make_ops(name).embed(w, ids, everything(ids))[0] for name in IMPLEMENTATIONS])(packed)
     for rows in found:
         np.testing.assert_allclose(rows, dense, rtol=2**-23, atol=2**-24 * np.abs(dense).max())
 
@@ -44,7 +45,7 @@ def test_products_match_float64(weight):
     packed, dense = weight
     x = normal(1, 17, dense.shape[1])
     cases = [("xla", "exact"), *((name, precision) for name in INSTRUCTION_SETS for precision in ("exact", "fast"))]
-    found = jax.jit(lambda w, x: [make_ops(*case).linear(x, w, everything(x)) for case in cases])(packed, x)
+    found = quick_jit(lambda w, x: [make_ops(*case).linear(x, w, everything(x)) for case in cases])(packed, x)
     expected = x @ dense.T
     for case, y in zip(cases, found, strict=True):
         error = np.linalg.norm(y - expected) / np.linalg.norm(expected)
@@ -57,7 +58,7 @@ def test_a_row_ignores_the_other_rows_and_the_threads(weight):
     packed, dense = weight
     x = normal(1, 150, dense.shape[1])
 
-    @jax.jit
+    @quick_jit
     def run(w, x, live):
         return [
             [make_ops(name, precision, threads).linear(x, w, live) for threads in (1, 2)]
@@ -106,7 +107,7 @@ def test_bias_activation_and_residual(name):
     x, w, bias, times, plus = normal(2, 3, 8), normal(21, 8), normal(21), normal(2, 3, 21), normal(2, 3, 21, seed=1)
     bias[:2] = 200, -200
     terms = {"bias": bias, "times": times, "plus": plus}
-    found = jax.jit(
+    found = quick_jit(
         lambda x: {a: make_ops(name).linear(x, w, everything(x), activation=a, **terms) for a in activations}
     )(x)
     for activation, reference in activations.items():
@@ -119,7 +120,7 @@ def test_what_is_fused_has_the_bits_of_what_is_not(name):
     ops, x, w, other = make_ops(name), normal(2, 3, 8), normal(21, 8), normal(2, 3, 21, seed=1)
     linear = partial(ops.linear, weight=w, live=everything(x), bias=normal(21))
 
-    @jax.jit
+    @quick_jit
     def pairs(x, other):
         y = linear(x)
         activated = [(linear(x, activation=a), ops.activate(y, a, everything(x))) for a in get_args(Activation)]
@@ -135,7 +136,7 @@ def test_chosen_experts_of_layers_stored_in_different_types(name, inputs):
     tensors = [random_tensor(kind, (5, 20, 64), seed) for seed, kind in enumerate(["Q4_0", "Q8_0", "Q4_0"])]
     x, packed, bias = normal(*inputs), pack(tensors), normal(5, 20)
     experts = np.random.default_rng(0).integers(0, 5, (*inputs[:2], 3), np.int32)
-    run = jax.jit(lambda w, layer: make_ops(name).linear(x, w.at(layer), everything(x), bias=bias, experts=experts))
+    run = quick_jit(lambda w, layer: make_ops(name).linear(x, w.at(layer), everything(x), bias=bias, experts=experts))
     for layer, tensor in enumerate(tensors):
         expected = np.einsum("btck,btcnk->btcn", x if x.ndim == 4 else x[:, :, None], tensor.dense()[experts])
         np.testing.assert_allclose(run(packed, layer), expected + bias[experts], atol=2e-6 * np.abs(expected).max())
