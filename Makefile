@@ -43,7 +43,7 @@ $(H100): $(INSTALLED)
 deviceless: $(H100)
 	printf '%s\n' xla pallas | PYTHONPATH=$(H100) xargs --max-args=1 --max-procs=2 \
 		$(BIN)/python experiments/deviceless.py --limits tests/data/tiny-models/qwen35/model.gguf --rows 4 --tpu \
-		--program prefill speculate --backend
+		--program speculate score --backend
 
 demo: setup
 	$(BIN)/jitney pull smollm2-135m
