@@ -1,5 +1,6 @@
 """Settings that must be in place before JAX starts. They are environment variables, so child processes share them."""
 
+import gc
 import os
 import shutil
 import signal
@@ -16,6 +17,8 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES"] = "-1"
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests of Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+gc.set_threshold(50_000)  # tracing makes so many objects that the usual 700 costs a twelfth of the time
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
