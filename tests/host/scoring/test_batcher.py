@@ -40,20 +40,26 @@ def batches(monkeypatch):
     return found
 
 
-def gpu_with(memory, *matrices, backend="xla"):
+def gpu_with(memory, *matrices, backend="xla", draft=None):
     """An engine with Llama 3 8B's sizes."""
-    device = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": memory})
+    device = SimpleNamespace(platform="gpu", compute_capability="9.0", memory_stats=lambda: {"bytes_limit": memory})
     return SimpleNamespace(
         placement=Placement(device, backend, 1),
         network=SimpleNamespace(state_spec=StateSpec((PoolSpec("attention", 32, 8, 128, 128),))),
         model=SimpleNamespace(config=SimpleNamespace(width=4096)),
         weights=[SimpleNamespace(nbytes=16 * GB), *matrices],
+        draft=draft,
     )
 
 
 def test_the_token_budget_follows_the_devices_memory():
     assert [budget.token_budget(gpu_with(size * GB)) for size in (16, 20, 24, 60)] == [512, 1024, 2048, 8192]
     assert [budget.fitting_rows(gpu_with(size * GB), 2048) for size in (16, 24, 60)] == [1, 2, 16]
+
+
+def test_the_budget_leaves_room_for_a_draft_model():
+    draft = SimpleNamespace(weights=[SimpleNamespace(nbytes=4 * GB)])
+    assert [budget.token_budget(gpu_with(24 * GB, draft=each)) for each in (None, draft)] == [2048, 1024]
 
 
 @pytest.mark.parametrize("shape", [(128256, 4096), (16, 8192, 8192)])

@@ -49,7 +49,7 @@ class Engine:
         self.batched_prefills = 0
         self.step_s: dict[tuple[Any, int], float] = {}  # the latest time of a step, by its loop and number of rows
         self.ring = 1  # the entries of a recurrent state, of which speculation needs more
-        self._draft: Model | None = None
+        self.draft: Model | None = None
         self._watcher: Drafter | None = None
         self.notices = list(model.notices)
         self._backend, self._may_fall_back = backend, may_fall_back
@@ -63,7 +63,7 @@ class Engine:
 
     def add_draft(self, draft: Model) -> None:
         """Gives each runner a `draft`. It is not guarded, since no draft can change the target's distribution."""
-        self._draft = draft
+        self.draft = draft
         self.load_s += draft.load_s if draft is not self.model else 0
         self.notices += [f"the draft: {notice}" for notice in draft.notices]
 
@@ -174,9 +174,9 @@ class Engine:
                 weights = weights | {DRAFTER: self._watcher.placed(self.placement.put)}
             runner = Runner(self.network, weights, self.placement, precision, self.ring)
             self._guard(runner)
-            if self._draft:
-                network = self._draft.network()
-                weights = other.draft.weights if other and other.draft else self.placement.put(self._draft.weights)
+            if self.draft:
+                network = self.draft.network()
+                weights = other.draft.weights if other and other.draft else self.placement.put(self.draft.weights)
                 runner.draft = Runner(network, weights, self.placement, precision, self.ring, runner.programs)
             self._runners[precision] = runner
             self.load_s += time.perf_counter() - start

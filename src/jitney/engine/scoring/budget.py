@@ -89,20 +89,22 @@ def fitting_rows(engine: Engine, length: int) -> int:
 
 def _spare_bytes(engine: Engine) -> int:
     """On one device. A mesh always divides the weights, but the cache only where the heads divide."""
-    placement = engine.placement
-    weights = stored_bytes(engine.weights) if _on_cpu(engine) else _accelerator_bytes(engine)
+    placement, held = engine.placement, [engine.weights, engine.draft.weights if engine.draft else {}]
+    weights = stored_bytes(held) if _on_cpu(engine) else transferred_bytes(held) + _unpacked_bytes(engine)
     parts = placement.mesh.size // placement.replicas if isinstance(placement, MeshPlacement) else 1
     return ((placement.device.memory_stats() or {}).get("bytes_limit") or _host_bytes()) - weights // parts
 
 
-def _accelerator_bytes(engine: Engine) -> int:
-    """The weights as they are laid out, and on `xla` the largest matrix again, written out in float32 for a matmul."""
+def _unpacked_bytes(engine: Engine) -> int:
+    """For XLA's matmul, the largest matrix is written out in float32."""
+    if not engine.placement.ops("exact").uses_xla_matmul:
+        return 0
     unpacked = [
         min(math.prod(leaf.shape), max(UNPACKED_VALUES, math.prod(leaf.shape[-2:])))
         for leaf in jax.tree.leaves(engine.weights, is_leaf=lambda node: isinstance(node, Packed))
-        if isinstance(leaf, Packed) and engine.placement.backend == "xla"
+        if isinstance(leaf, Packed)
     ]
-    return transferred_bytes(engine.weights) + 4 * max(unpacked, default=0)
+    return 4 * max(unpacked, default=0)
 
 
 @cache
