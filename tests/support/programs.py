@@ -13,7 +13,7 @@ from jitney.model.ops.base import Truncation
 
 PROGRAMS = {"prefill": prefill, "decode": decode, "score": teacher_force}
 UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # the same HLO, compiled sooner
-# For tests of values, but not of bits or HLO. XLA's older emitters take half the time, and JAX 0.11 has dropped them.
+# Not for tests of HLO, or of bits that XLA computes. Its older emitters take half the time; JAX 0.11 has dropped them.
 QUICK = UNOPTIMIZED | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 quick_jit = partial(jax.jit, compiler_options=QUICK)
 

@@ -120,7 +120,7 @@ def test_what_is_fused_has_the_bits_of_what_is_not(name):
     ops, x, w, other = make_ops(name), normal(2, 3, 8), normal(21, 8), normal(2, 3, 21, seed=1)
     linear = partial(ops.linear, weight=w, live=everything(x), bias=normal(21))
 
-    @quick_jit
+    @jax.jit
     def pairs(x, other):
         y = linear(x)
         activated = [(linear(x, activation=a), ops.activate(y, a, everything(x))) for a in get_args(Activation)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,7 +12,6 @@ from jitney.model.ops.pallas.tpu.attention import MOST_ENTRIES
 from jitney.model.ops.xla import XlaOps
 from jitney.model.state import PAGE, PoolSpec, State, StateSpec, live_mask
 from support.pallas import PLATFORMS, cases, interpreted
-from support.programs import quick_jit
 
 LENGTH, PAGES = 300, 19
 
@@ -35,7 +35,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@partial(quick_jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1))
 def step(ops, heads, state, q, k, v, counts):
     options = {"window": heads.window, "cap": heads.cap, "sinks": normal(heads.count) if heads.sinks else None}
     options |= {"value_size": heads.value_size * heads.latent, "scale": heads.key_size**-0.5}

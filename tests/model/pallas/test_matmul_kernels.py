@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ import pytest
 from jitney.model.ops.xla import XlaOps
 from jitney.model.weights.pack import pack
 from support.pallas import PLATFORMS, cases, interpreted
-from support.programs import quick_jit
 from support.tensors import random_tensor
 
 
@@ -17,7 +17,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@partial(quick_jit, static_argnums=0, static_argnames="activation")
+@partial(jax.jit, static_argnums=0, static_argnames="activation")
 def linear(ops, x, weight, layer, live=None, activation="identity", **terms):
     return ops.linear(
         x, weight.at(layer), np.ones(x.shape[:2], bool) if live is None else live, activation=activation, **terms
