@@ -9,7 +9,7 @@ import numpy as np
 
 from jitney.model.architectures.qwen35 import LAYER_LISTS
 from jitney.model.config import Config
-from jitney.model.conventions import open_model, translated, updated
+from jitney.model.conventions import translated, updated
 from jitney.model.errors import JitneyError
 from jitney.model.files.checkpoint import Checkpoint, Tensor
 from jitney.model.files.gguf_file import open_gguf
@@ -63,8 +63,9 @@ def _design(target: Config) -> HeadConfig:
 def _tensors(path: Path, target: Config) -> dict[str, Tensor]:
     """Named as `DraftHead`'s weights. A folder's are translated as a model with one layer of full attention."""
     if not path.is_dir():
-        block = _under(rf"blk\.{target.layers}\.", open_model(path).tensors)
-        if not block and _under(r"mtp\.", open_gguf(path).tensors):
+        file = open_gguf(path)
+        block = _under(rf"blk\.{target.layers}\.", updated(file).tensors)
+        if not block and _under(r"mtp\.", file.tensors):
             raise JitneyError(f"{path} has its next-token head under Ollama's names, mtp.*, which Jitney does not read")
         return renamed(block, _IN_GGUF)
     folder = open_folder(path, own_adapter=True)
