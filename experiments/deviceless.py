@@ -31,7 +31,7 @@ from devices.traffic import Cost, Traffic
 
 import jitney
 from jitney.engine.device.mesh import mesh_shape
-from jitney.model.weights.packed import Packed
+from jitney.model.weights.packed import Packed, is_packed
 from jitney.model.weights.unread import stored_bytes
 
 BACKENDS = ("xla", "pallas")
@@ -111,7 +111,7 @@ def _kernel_shares(model: jitney.Model, call: Call, held: float) -> Callable[[in
     }
     chosen = max(getattr(spec.feed_forward, "chosen", 0) for spec in model.config.layer_specs)
     pairs = chosen * call.tokens * len(call.state.lengths) // call.state.replicas
-    for weight in jax.tree.leaves(call.weights, is_leaf=lambda node: isinstance(node, Packed)):
+    for weight in jax.tree.leaves(call.weights, is_leaf=is_packed):
         if isinstance(weight, Packed):
             experts = min(1, pairs / weight.shape[0]) if pairs and len(weight.shape) == 3 else 1
             shares |= {_nbytes(array): experts / array.shape[0] for array in jax.tree.leaves(weight.parts)}

@@ -21,7 +21,7 @@ from jitney.model.ops.native import NativeOps
 from jitney.model.ops.xla import XlaOps
 from jitney.model.outline import weight_shapes
 from jitney.model.transformer import Tokens, Transformer
-from jitney.model.weights.packed import Packed
+from jitney.model.weights.packed import Packed, is_packed
 from jitney.model.weights.unread import Unread
 
 HEAD_TOKENS = 128  # how many positions have their logits in memory at once
@@ -63,7 +63,7 @@ def sequence_logprobs(
     network: Network, ops: Ops, weights: Weights, tokens: Tokens, wanted: Bool[Array, "B T-1"], remat: bool = True
 ) -> Float[Array, "B T-1"]:
     """Of each token after the first, where it is `wanted`, and 0 elsewhere."""
-    weights = jax.tree.map(_unless_packed, weights, is_leaf=lambda node: isinstance(node, Packed))
+    weights = jax.tree.map(_unless_packed, weights, is_leaf=is_packed)
     differentiable = DifferentiableOps(inner=ops, spec=network.state_spec)
 
     def module(weights: Weights) -> Any:

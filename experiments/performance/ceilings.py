@@ -15,7 +15,7 @@ from timing import rate
 
 import jitney
 from jitney.model.cores import default_threads
-from jitney.model.weights.packed import Packed
+from jitney.model.weights.packed import Packed, is_packed
 
 
 @cache
@@ -68,5 +68,5 @@ def products_per_token(model: jitney.Model, scoring: bool) -> int:
 
 
 def _matrices(model: jitney.Model) -> list[Packed]:
-    leaves = jax.tree.leaves(model.weights["blocks"], is_leaf=lambda node: isinstance(node, Packed))
+    leaves = jax.tree.leaves(model.weights["blocks"], is_leaf=is_packed)
     return [leaf for leaf in leaves if isinstance(leaf, Packed)]

@@ -1,7 +1,7 @@
 """A packed weight as a pytree."""
 
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,11 @@ class Packed(Generic[Part]):
 
 
 Matrix = Packed | Float[Array, "*experts N K"]
+
+
+def is_packed(node: Any) -> bool:
+    """As `is_leaf`, it keeps a walk over weights from entering the packed ones."""
+    return isinstance(node, Packed)
 
 
 def arranged(

@@ -22,7 +22,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.network import Weights
 from jitney.model.ops import library
-from jitney.model.weights.packed import Packed
+from jitney.model.weights.packed import is_packed
 from jitney.session import Session
 
 JsonObject = dict[str, Any]  # a receipt, or a part of one
@@ -61,7 +61,7 @@ def _hash_files(files: Sequence[Path], future: Future[list[str]]) -> None:
 def model_record(session: Session, *, format_1: bool = False) -> JsonObject:
     """Waits for the hashes. Dense or replaced weights may no longer be the files', so they get their own."""
     model, weights, factors = session.model, without_factors(session.weights), factors_in(session.weights)
-    as_stored = _same(weights, without_factors(model.weights)) and any(map(_is_packed, _leaves(weights)))
+    as_stored = _same(weights, without_factors(model.weights)) and any(map(is_packed, _leaves(weights)))
     return {
         "path": str(model.path.absolute()),
         **({"revision": asdict(model.origin)} if model.origin and not format_1 else {}),
@@ -83,12 +83,8 @@ def _adapter_record(model: Model, factors: Weights) -> JsonObject:
     return {"values": _arrays_digest(jax.tree.leaves(named)), "source": source}
 
 
-def _is_packed(node: Any) -> bool:
-    return isinstance(node, Packed)
-
-
 def _leaves(weights: Weights) -> list[Any]:
-    return jax.tree.leaves(weights, is_leaf=_is_packed)
+    return jax.tree.leaves(weights, is_leaf=is_packed)
 
 
 def _same(weights: Weights, other: Weights) -> bool:

@@ -20,7 +20,7 @@ from jitney.model.ops.native import NativeOps
 from jitney.model.ops.pallas.ops import pallas_ops
 from jitney.model.ops.xla import XlaOps
 from jitney.model.weights.pack import pack, pack_array
-from jitney.model.weights.packed import Packed
+from jitney.model.weights.packed import Packed, is_packed
 from jitney.model.weights.unread import Unread
 
 DEVICES = ("auto", "cpu", "gpu", "tpu")
@@ -97,7 +97,7 @@ class Placement:
                 leaf = pack_array(np.asarray(leaf) if path[0].key == "blocks" else np.asarray(leaf)[None])
             return self.put_matrix(leaf, path[-2].key)
 
-        placed = jax.tree.map_with_path(one, weights, is_leaf=lambda node: isinstance(node, Packed))
+        placed = jax.tree.map_with_path(one, weights, is_leaf=is_packed)
         return jax.block_until_ready(placed)
 
     def put_matrix(self, weight: Packed, module: str) -> Any:

@@ -10,7 +10,7 @@ from jitney.model.errors import JitneyError
 from jitney.model.model import Model
 from jitney.model.network import Weights
 from jitney.model.outline import weight_shapes
-from jitney.model.weights.packed import Packed
+from jitney.model.weights.packed import is_packed
 
 
 def replacement(weights: Weights, model: Model, factors: Weights) -> Weights:
@@ -24,18 +24,14 @@ def replacement(weights: Weights, model: Model, factors: Weights) -> Weights:
     for path in sorted(given.keys() | own.keys()):
         new, old = given.get(path), own.get(path)
         if _form(new) not in (_form(old), _form(dense.get(path, old))):
-            wanted = _describe(old) + (f", for which {_describe(dense[path])} may stand" if _is_packed(old) else "")
-            other = "packed in another way" if _is_packed(new) else _describe(new)
+            wanted = _describe(old) + (f", for which {_describe(dense[path])} may stand" if is_packed(old) else "")
+            other = "packed in another way" if is_packed(new) else _describe(new)
             raise JitneyError(f"weights{path} is {other}, but in the model it is {wanted}")
     return weights
 
 
-def _is_packed(node: Any) -> bool:
-    return isinstance(node, Packed)
-
-
 def _by_path(weights: Weights) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(weights, is_leaf=_is_packed)}
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(weights, is_leaf=is_packed)}
 
 
 def _form(weight: Any) -> tuple[Any, list[str]]:
@@ -44,6 +40,6 @@ def _form(weight: Any) -> tuple[Any, list[str]]:
 
 
 def _describe(leaf: Any) -> str:
-    if leaf is None or _is_packed(leaf):
+    if leaf is None or is_packed(leaf):
         return "absent" if leaf is None else "packed"
     return f"{getattr(leaf, 'dtype', type(leaf).__name__)}{list(np.shape(leaf))}"

@@ -15,7 +15,7 @@ from jitney.model.ops.base import Ops
 from jitney.model.weights.apart import Apart
 from jitney.model.weights.layouts import Layout
 from jitney.model.weights.pack import layout_of, pack
-from jitney.model.weights.packed import Packed, Panels
+from jitney.model.weights.packed import Packed, Panels, is_packed
 from jitney.model.weights.slabs import bits_for_each, common_layout
 from jitney.model.weights.unread import Unread
 
@@ -40,7 +40,7 @@ def transferred_bytes(weights: Any) -> int:
             return leaf.nbytes
         return len(leaf.places) * math.prod(leaf.shape) * bits_for_each(common_layout(_layouts_of(leaf))) / 8
 
-    return round(sum(map(size, jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Packed)))))
+    return round(sum(map(size, jax.tree.leaves(weights, is_leaf=is_packed))))
 
 
 def _layouts_of(weight: Packed) -> Sequence[Layout]:

@@ -19,7 +19,7 @@ from jitney.engine.device.mesh import MeshPlacement
 from jitney.engine.device.transfer import transferred_bytes
 from jitney.model.ops.xla_experts import UNPACKED_VALUES
 from jitney.model.state import PAGE
-from jitney.model.weights.packed import Packed
+from jitney.model.weights.packed import Packed, is_packed
 from jitney.model.weights.unread import stored_bytes
 
 # For each copy of the model, on a CPU and on an accelerator. More than these gain nothing.
@@ -101,7 +101,7 @@ def _unpacked_bytes(engine: Engine) -> int:
         return 0
     unpacked = [
         min(math.prod(leaf.shape), max(UNPACKED_VALUES, math.prod(leaf.shape[-2:])))
-        for leaf in jax.tree.leaves(engine.weights, is_leaf=lambda node: isinstance(node, Packed))
+        for leaf in jax.tree.leaves(engine.weights, is_leaf=is_packed)
         if isinstance(leaf, Packed)
     ]
     return 4 * max(unpacked, default=0)
